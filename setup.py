@@ -1,0 +1,26 @@
+"""Builds the data loop against the headers of the libucx wheel. Everything else is in pyproject.toml."""
+
+from glob import glob
+from pathlib import Path
+
+import libucx
+from setuptools import Extension, setup
+
+ucx = Path(libucx.__file__).parent
+
+setup(
+    ext_modules=[
+        Extension(
+            "disagg.transport._native",
+            sources=sorted(glob("src/disagg/transport/native/*.c")),
+            depends=sorted(glob("src/disagg/transport/native/*.h")),
+            include_dirs=[str(ucx / "include")],
+            library_dirs=[str(ucx / "lib")],  # no rpath: disagg.transport.library picks the UCX at run time
+            libraries=["ucp", "ucs"],
+            define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
+            extra_compile_args=["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
+            py_limited_api=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,1 @@
+"""UCX channels, with their copy and checksum kernels."""

@@ -1,0 +1,137 @@
+"""Streams of pool memory to and from one peer. native/channel.c has the protocol and its guarantees."""
+
+import itertools
+import logging
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from disagg.errors import PeerLostError
+from disagg.transport.library import native
+
+if TYPE_CHECKING:
+    from disagg.transport._native import Context
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Memory as a sequence of bytes: each unit in turn, and within it each of its runs.
+
+    A run starts at `address + block * block_stride + token * token_stride`. Describing a handoff so takes a row per
+    block, not one per block and layer.
+    """
+
+    runs: NDArray[np.uint64]  # rows of (address, block_stride, token_stride, length), in bytes
+    units: NDArray[np.uint64]  # rows of (first_run, run_count, block, token)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a stream is cut into messages. Both ends must use the same."""
+
+    message_size: int
+    in_flight: int
+    checksum: bool
+
+
+class Listener:
+    """Hears a channel's events, in order, on a thread of the channel's own."""
+
+    def on_connected(self, lanes: list[str]) -> None:
+        """The peer has answered. `lanes` are the endpoint's transports, in UCX's names."""
+
+    def on_opened(self, stream: int, note: bytes) -> None:
+        """The peer has posted receives. Answer with `send` or `end`."""
+
+    def on_read(self, stream: int, size: int, checksum: int) -> None:
+        """Every byte of the region has been read. Answer with `end`."""
+
+    def on_finished(self, stream: int, size: int, checksum: int, note: bytes) -> None:
+        """The stream's memory will not be touched again. A receiver gets the note of the sender's `end`."""
+
+    def on_closed(self, reason: str) -> None:
+        """The channel is fenced: no stream's memory will be touched again. This is the last event."""
+
+
+class Channel:
+    """No method but `join` waits for the peer. A call about a stream that has finished does nothing."""
+
+    def __init__(self, context: "Context") -> None:
+        self._handle = native.create_channel(context)
+        self._stream_ids = itertools.count(1)
+        self._thread: threading.Thread | None = None
+
+    @property
+    def address(self) -> bytes:
+        return native.address(self._handle)
+
+    @property
+    def stale_frames(self) -> int:
+        return native.stale_frames(self._handle)
+
+    def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
+        try:
+            native.connect(self._handle, address, link, ping, stall_timeout)
+        except OSError as error:
+            raise PeerLostError(f"UCX has no way to reach the peer: {error}") from None
+        self._thread = threading.Thread(target=self._dispatch, args=(listener,), name="disagg-events", daemon=True)
+        self._thread.start()
+
+    def receive(self, region: Region, framing: Framing, note: bytes) -> int:
+        """Open a stream into `region`, which must stay valid until it has finished. Returns its id."""
+        stream = next(self._stream_ids)
+        native.submit(self._handle, native.COMMAND_RECEIVE, stream, 0, note, _shape(region, framing))
+        return stream
+
+    def cancel(self, stream: int) -> None:
+        """Stop receiving. Messages already sent still land, until the stream has finished."""
+        native.submit(self._handle, native.COMMAND_CANCEL, stream, 0)
+
+    def send(self, stream: int, region: Region, framing: Framing, ready: int) -> None:
+        """Start to send `region`, of which the first `ready` bytes may be read."""
+        native.submit(self._handle, native.COMMAND_SEND, stream, ready, b"", _shape(region, framing))
+
+    def advance(self, stream: int, ready: int) -> None:
+        native.submit(self._handle, native.COMMAND_ADVANCE, stream, ready)
+
+    def end(self, stream: int, note: bytes) -> None:
+        """Send nothing more but `note`."""
+        native.submit(self._handle, native.COMMAND_END, stream, 0, note)
+
+    def close(self, *, force: bool = False) -> None:
+        """Fence the channel. Unless forced, the peer first gets up to a second to take what has been sent."""
+        native.submit(self._handle, native.COMMAND_CLOSE, 0, not force)
+
+    def join(self) -> None:
+        """Wait until the listener has heard that the channel is closed."""
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _dispatch(self, listener: Listener) -> None:
+        while (event := native.next_event(self._handle)) is not None:
+            kind, stream, size, checksum, note = event
+            try:
+                match kind:
+                    case native.EVENT_CONNECTED:
+                        listener.on_connected(note.decode().split())
+                    case native.EVENT_OPENED:
+                        listener.on_opened(stream, note)
+                    case native.EVENT_READ:
+                        listener.on_read(stream, size, checksum)
+                    case native.EVENT_FINISHED:
+                        listener.on_finished(stream, size, checksum, note)
+                    case native.EVENT_CLOSED:
+                        listener.on_closed(note.decode())
+            except Exception:
+                log.exception("closing a channel whose listener failed")
+                self.close(force=True)  # a lost event would leave a handoff waiting for ever
+
+
+def _shape(region: Region, framing: Framing) -> tuple[NDArray[np.uint64], NDArray[np.uint64], int, int, bool]:
+    runs, units = (np.ascontiguousarray(table, np.uint64) for table in (region.runs, region.units))
+    return runs, units, framing.message_size, framing.in_flight, framing.checksum

@@ -1,0 +1,538 @@
+/* Theory of operation
+ *
+ * A receive that UCX has begun to fill cannot be recalled, so the ends agree on exactly which messages exist:
+ *
+ *     receiver: OPEN(n, note), CREDIT(n)   n receives are already posted, so data is never unexpected
+ *     sender:   messages 0 .. n-1          as far as its ready watermark allows
+ *     receiver: CANCEL                     optional; it posts nothing more
+ *     sender:   END(count, note)           exactly once: sealed, refused or cancelled
+ *
+ * After END the receiver lets `count` messages land and withdraws its other receives, which nothing can match.
+ * EVENT_FINISHED then says that the stream's memory will never be touched again. Notes are opaque here.
+ *
+ * A peer that dies or stays silent for the stall time cannot send END. Then the channel is fenced: the endpoint is
+ * closed by force and the worker destroyed before EVENT_CLOSED goes out. Each peer has a worker of its own, so that
+ * this harms no other peer, and a frozen one cannot block a shared-memory queue that others use.
+ *
+ * The thread never takes the GIL. It polls while bytes are moving and otherwise sleeps on the worker's event fd. */
+#include "channel.h"
+
+#include <math.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CONTROL_TAG (1ull << 63)
+#define HEADER_SIZE sizeof(((parcel_t *)0)->header)
+#define SPIN_SECONDS 500e-6 /* how long to keep polling after the last activity, while a stream is open */
+#define NAP_SECONDS 200e-6  /* how long to sleep when UCX has work queued and so will not wake us */
+#define CLOSE_SECONDS 1.0   /* how long to wait for the peer's BYE, and for the endpoint to close */
+#define PROGRESS_BURST 32
+#define MAX_LANES 16
+
+typedef struct {
+    parcel_t *first, *last;
+} queue_t;
+
+struct channel {
+    ucp_worker_h worker;
+    ucp_ep_h endpoint;
+    ucp_datatype_t datatype;
+    void *address;
+    size_t address_length;
+    int worker_fd, command_fd;
+    uint64_t link;
+    double ping_interval, stall_timeout;
+    pthread_t thread;
+    bool running;
+
+    /* Shared with Python's threads. */
+    pthread_mutex_t lock;
+    pthread_cond_t event_ready;
+    queue_t commands, events;
+    bool closed;
+    atomic_bool commands_waiting;
+    atomic_uint_fast64_t stale_frames;
+
+    /* The thread's own. */
+    stream_t *streams;
+    queue_t inbox, outbox;
+    double now, heard_at, pinged_at, busy_at, leave_by;
+    bool connected, peer_left;
+    const char *fault; /* why the loop must stop */
+};
+
+static double clock_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+parcel_t *parcel_new(kind_t kind, uint64_t id, uint64_t value, const void *note, size_t note_length) {
+    parcel_t *parcel = malloc(sizeof *parcel + note_length);
+    if (!parcel) return NULL;
+    *parcel = (parcel_t){.note_length = note_length, .header = {.kind = kind, .id = id, .value = value}};
+    if (note) memcpy(parcel->note, note, note_length);
+    return parcel;
+}
+
+void parcel_free(parcel_t *parcel) {
+    if (parcel->stream) stream_free(parcel->stream);
+    free(parcel);
+}
+
+static void push(queue_t *queue, parcel_t *parcel) {
+    parcel->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = parcel;
+    queue->last = parcel;
+}
+
+static parcel_t *pop(queue_t *queue) {
+    parcel_t *parcel = queue->first;
+    if (parcel) queue->first = parcel->next;
+    return parcel;
+}
+
+static void clear(queue_t *queue) {
+    while (queue->first) parcel_free(pop(queue));
+}
+
+static void fail(channel_t *channel, const char *fault) {
+    if (!channel->fault) channel->fault = fault;
+}
+
+static bool allocated(channel_t *channel, const void *memory) {
+    if (!memory) fail(channel, "out of memory");
+    return memory;
+}
+
+static void emit(channel_t *channel, parcel_t *event) {
+    if (!allocated(channel, event)) return;
+    pthread_mutex_lock(&channel->lock);
+    push(&channel->events, event);
+    pthread_mutex_unlock(&channel->lock);
+    pthread_cond_signal(&channel->event_ready);
+}
+
+static void report(channel_t *channel, kind_t kind, const stream_t *stream) {
+    const parcel_t *end = stream->end;
+    parcel_t *event = parcel_new(kind, stream->id, stream->moved, end ? end->note : NULL, end ? end->note_length : 0);
+    if (event) event->checksum = stream->checksum;
+    emit(channel, event);
+}
+
+/* ---- Frames ---- */
+
+static const ucp_request_param_t FRAME_PARAMETERS = {
+    .op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, .memory_type = UCS_MEMORY_TYPE_HOST};
+
+static void enqueue_frame(channel_t *channel, queue_t *queue, parcel_t *frame, ucs_status_ptr_t request) {
+    if (UCS_PTR_IS_PTR(request)) {
+        frame->request = request;
+        push(queue, frame);
+    } else {
+        fail(channel, ucs_status_string(UCS_PTR_STATUS(request)));
+        parcel_free(frame);
+    }
+}
+
+/* The first frame of the queue, once UCX has finished with it. */
+static parcel_t *dequeue_frame(channel_t *channel, queue_t *queue) {
+    ucs_status_t status = queue->first ? ucp_request_check_status(queue->first->request) : UCS_INPROGRESS;
+    if (status == UCS_INPROGRESS) return NULL;
+    parcel_t *frame = pop(queue);
+    ucp_request_free(frame->request);
+    if (status == UCS_OK) return frame;
+    fail(channel, ucs_status_string(status));
+    parcel_free(frame);
+    return NULL;
+}
+
+/* `source`, if given, supplies the note. */
+static void send_frame(channel_t *channel, kind_t kind, uint64_t id, uint64_t value, const parcel_t *source) {
+    parcel_t *frame = parcel_new(kind, id, value, source ? source->note : NULL, source ? source->note_length : 0);
+    if (!allocated(channel, frame)) return;
+    frame->header.link = channel->link;
+    size_t length = HEADER_SIZE + frame->note_length;
+    enqueue_frame(channel, &channel->outbox, frame,
+                  ucp_tag_send_nbx(channel->endpoint, &frame->header, length, CONTROL_TAG, &FRAME_PARAMETERS));
+}
+
+static void discard(channel_t *channel, ucp_tag_message_h message) {
+    ucs_status_ptr_t request = ucp_tag_msg_recv_nbx(channel->worker, NULL, 0, message, &FRAME_PARAMETERS);
+    if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
+    channel->stale_frames++;
+}
+
+/* ---- The protocol ---- */
+
+static stream_t *find(const channel_t *channel, uint64_t id, bool receiving) {
+    stream_t *stream = channel->streams;
+    while (stream && (stream->id != id || stream->receiving != receiving)) stream = stream->next;
+    return stream;
+}
+
+static void adopt(channel_t *channel, stream_t *stream) {
+    stream_t **last = &channel->streams;
+    while (*last) last = &(*last)->next;
+    *last = stream;
+}
+
+static void end_sending(channel_t *channel, stream_t *stream, const parcel_t *source) {
+    if (!stream->ended) send_frame(channel, FRAME_END, stream->id, stream->posted, source);
+    stream->ended = true;
+}
+
+static void cancel_receiving(channel_t *channel, stream_t *stream) {
+    if (!stream->cancelled && !stream->ended) send_frame(channel, FRAME_CANCEL, stream->id, 0, NULL);
+    stream->cancelled = true;
+}
+
+static void say_goodbye(channel_t *channel) {
+    if (channel->leave_by) return;
+    send_frame(channel, FRAME_BYE, 0, 0, NULL);
+    channel->leave_by = channel->now + CLOSE_SECONDS;
+}
+
+static void announce_connection(channel_t *channel) {
+    ucp_transport_entry_t lanes[MAX_LANES];
+    ucp_ep_attr_t attributes = {.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS,
+                                .transports = {lanes, MAX_LANES, sizeof lanes[0]}};
+    ucs_status_t status = ucp_ep_query(channel->endpoint, &attributes);
+    if (status != UCS_OK) return fail(channel, ucs_status_string(status));
+    char names[MAX_LANES * 32 + 1];
+    size_t length = 0;
+    for (unsigned i = 0; i < attributes.transports.num_entries; i++)
+        length += sprintf(names + length, "%.31s ", lanes[i].transport_name);
+    emit(channel, parcel_new(EVENT_CONNECTED, 0, 0, names, length));
+    channel->connected = true;
+}
+
+static void accept_stream(channel_t *channel, const parcel_t *open) {
+    stream_t *stream = calloc(1, sizeof *stream);
+    if (!allocated(channel, stream)) return;
+    stream->id = open->header.id;
+    stream->credit = open->header.value;
+    adopt(channel, stream);
+    emit(channel, parcel_new(EVENT_OPENED, stream->id, 0, open->note, open->note_length));
+}
+
+/* Consumes the frame. */
+static void handle_frame(channel_t *channel, parcel_t *frame) {
+    uint64_t kind = frame->header.link == channel->link ? frame->header.kind : UINT64_MAX;
+    stream_t *stream = find(channel, frame->header.id, kind == FRAME_END);
+    if (kind <= FRAME_BYE) {
+        channel->heard_at = channel->now;
+        if (!channel->connected) announce_connection(channel);
+    }
+    if (kind == FRAME_BYE) {
+        channel->peer_left = true;
+        say_goodbye(channel);
+    } else if (kind == FRAME_OPEN && !stream && frame->header.id < CONTROL_TAG >> SEQUENCE_BITS) {
+        accept_stream(channel, frame);
+    } else if (kind == FRAME_CREDIT && stream) {
+        stream->credit = frame->header.value;
+    } else if (kind == FRAME_CANCEL && stream) {
+        end_sending(channel, stream, NULL);
+    } else if (kind == FRAME_END && stream && !stream->ended) {
+        stream_withdraw(stream, channel->worker, frame->header.value);
+        stream->ended = true;
+        stream->end = frame;
+        return;
+    } else if (kind != FRAME_PING) {
+        channel->stale_frames++;
+    }
+    parcel_free(frame);
+}
+
+static void handle_command(channel_t *channel, parcel_t *command) {
+    uint64_t kind = command->header.kind, value = command->header.value;
+    stream_t *stream = find(channel, command->header.id, kind == COMMAND_CANCEL), *given = command->stream;
+    if (kind == COMMAND_CLOSE) {
+        value ? say_goodbye(channel) : fail(channel, "the channel was closed by force");
+    } else if (kind == COMMAND_RECEIVE) {
+        command->stream = NULL;
+        adopt(channel, given);
+        stream_post_receives(given, channel->worker, channel->datatype);
+        send_frame(channel, FRAME_OPEN, given->id, given->posted, command);
+    } else if (!stream) {
+        /* It has finished, and the event that says so is on its way. */
+    } else if (kind == COMMAND_SEND && !stream->started) {
+        stream->region = given->region;
+        given->region = (region_t){0};
+        stream->message_size = given->message_size;
+        stream->in_flight = given->in_flight;
+        stream->summed = given->summed;
+        stream->ready = value;
+        stream->started = true;
+    } else if (kind == COMMAND_ADVANCE) {
+        stream->ready = value;
+    } else if (kind == COMMAND_END) {
+        end_sending(channel, stream, command);
+    } else if (kind == COMMAND_CANCEL) {
+        cancel_receiving(channel, stream);
+    }
+    parcel_free(command);
+}
+
+static bool step_stream(channel_t *channel, stream_t *stream) {
+    bool busy = stream_retire(stream);
+    if (stream->stirred) channel->heard_at = channel->now;
+    stream->stirred = false;
+    if (stream->ended) return busy;
+
+    if (stream->receiving) {
+        if (!stream->cancelled && stream_post_receives(stream, channel->worker, channel->datatype))
+            send_frame(channel, FRAME_CREDIT, stream->id, stream->posted, NULL);
+        if (stream->failed) cancel_receiving(channel, stream);
+    } else if (stream->started) {
+        busy |= stream_post_sends(stream, channel->endpoint);
+        if (stream->failed) {
+            fail(channel, "UCX could not send a message"); /* the peer cannot tell how much of it to expect */
+        } else if (!stream->reported && stream->retired == stream_message_count(stream)) {
+            stream->reported = true;
+            report(channel, EVENT_READ, stream);
+        }
+    }
+    return busy;
+}
+
+/* ---- The loop ---- */
+
+static bool run_commands(channel_t *channel) {
+    if (!channel->commands_waiting) return false;
+    pthread_mutex_lock(&channel->lock);
+    queue_t commands = channel->commands;
+    channel->commands.first = NULL;
+    channel->commands_waiting = false;
+    pthread_mutex_unlock(&channel->lock);
+    while (commands.first) handle_command(channel, pop(&commands));
+    return true;
+}
+
+static void run_frames(channel_t *channel) {
+    ucp_tag_recv_info_t info;
+    ucp_tag_message_h message;
+    parcel_t *frame;
+    /* Data is never unexpected, so anything else that turns up here is from a peer that broke the protocol. */
+    while ((message = ucp_tag_probe_nb(channel->worker, 0, 0, 1, &info))) {
+        bool sound = info.sender_tag == CONTROL_TAG && info.length - HEADER_SIZE <= MAX_NOTE;
+        if (sound && allocated(channel, frame = parcel_new(FRAME_PING, 0, 0, NULL, info.length - HEADER_SIZE)))
+            enqueue_frame(channel, &channel->inbox, frame,
+                          ucp_tag_msg_recv_nbx(channel->worker, &frame->header, info.length, message, &FRAME_PARAMETERS));
+        else
+            discard(channel, message);
+    }
+    while ((frame = dequeue_frame(channel, &channel->inbox))) handle_frame(channel, frame);
+    while ((frame = dequeue_frame(channel, &channel->outbox))) parcel_free(frame);
+}
+
+static bool run_streams(channel_t *channel) {
+    bool busy = false;
+    for (stream_t **place = &channel->streams, *stream; (stream = *place);) {
+        busy |= step_stream(channel, stream);
+        if (stream->ended && stream->retired == stream->posted) {
+            report(channel, EVENT_FINISHED, stream);
+            *place = stream->next;
+            stream_free(stream);
+        } else {
+            place = &stream->next;
+        }
+    }
+    return busy;
+}
+
+static bool draining(const channel_t *channel) {
+    for (const stream_t *stream = channel->streams; stream; stream = stream->next)
+        if (stream->ended) return true;
+    return channel->outbox.first;
+}
+
+static void run_timers(channel_t *channel) {
+    if (channel->leave_by) {
+        if (channel->now > channel->leave_by || (channel->peer_left && !draining(channel)))
+            fail(channel, "the link was shut down");
+    } else if (channel->now - channel->heard_at > channel->stall_timeout) {
+        fail(channel, "it showed no sign of life within the stall timeout");
+    } else if (channel->now - channel->pinged_at >= channel->ping_interval) {
+        send_frame(channel, FRAME_PING, 0, 0, NULL);
+        channel->pinged_at = channel->now;
+    }
+}
+
+static void rest(channel_t *channel) {
+    if (channel->streams && channel->now - channel->busy_at < SPIN_SECONDS) {
+        sched_yield();
+        return;
+    }
+    double wake_at = channel->leave_by ? channel->leave_by : channel->pinged_at + channel->ping_interval;
+    bool armed = ucp_worker_arm(channel->worker) == UCS_OK;
+    double seconds = armed ? fmax(wake_at - channel->now, 0) : NAP_SECONDS;
+    struct timespec timeout = {(time_t)seconds, (long)(1e9 * (seconds - (time_t)seconds))};
+    struct pollfd fds[] = {{channel->command_fd, POLLIN, 0}, {channel->worker_fd, POLLIN, 0}};
+    eventfd_t ignored;
+    if (ppoll(fds, armed ? 2 : 1, &timeout, NULL) > 0 && fds[0].revents) eventfd_read(channel->command_fd, &ignored);
+}
+
+/* When this returns, nothing can read or write the memory of any stream. */
+static void fence(channel_t *channel) {
+    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    ucs_status_ptr_t closing = ucp_ep_close_nbx(channel->endpoint, &force);
+    for (stream_t *stream = channel->streams; stream; stream = stream->next)
+        if (stream->receiving) stream_withdraw(stream, channel->worker, 0);
+    double deadline = clock_seconds() + CLOSE_SECONDS;
+    while (clock_seconds() < deadline &&
+           (ucp_worker_progress(channel->worker) ||
+            (UCS_PTR_IS_PTR(closing) && ucp_request_check_status(closing) == UCS_INPROGRESS))) {
+    }
+    if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
+
+    ucp_tag_recv_info_t info;
+    for (ucp_tag_message_h message; (message = ucp_tag_probe_nb(channel->worker, 0, 0, 1, &info));)
+        discard(channel, message);
+    for (stream_t *stream = channel->streams; stream; stream = stream->next) stream_abandon(stream);
+    for (parcel_t *frame = channel->inbox.first; frame; frame = frame->next) ucp_request_free(frame->request);
+    for (parcel_t *frame = channel->outbox.first; frame; frame = frame->next) ucp_request_free(frame->request);
+    ucp_worker_destroy(channel->worker);
+    channel->worker = NULL;
+    copy_fence();
+
+    clear(&channel->inbox);
+    clear(&channel->outbox);
+    for (stream_t *stream; (stream = channel->streams); stream_free(stream)) channel->streams = stream->next;
+}
+
+static void *run(void *argument) {
+    channel_t *channel = argument;
+    channel->heard_at = clock_seconds();
+    while (!channel->fault) {
+        channel->now = clock_seconds();
+        bool busy = run_commands(channel);
+        for (int i = 0; i < PROGRESS_BURST && ucp_worker_progress(channel->worker); i++) busy = true;
+        run_frames(channel);
+        busy |= run_streams(channel);
+        run_timers(channel);
+        if (busy)
+            channel->busy_at = channel->now;
+        else if (!channel->fault)
+            rest(channel);
+    }
+    fence(channel);
+    emit(channel, parcel_new(EVENT_CLOSED, 0, 0, channel->fault, strlen(channel->fault)));
+    pthread_mutex_lock(&channel->lock);
+    channel->closed = true;
+    clear(&channel->commands);
+    pthread_mutex_unlock(&channel->lock);
+    pthread_cond_broadcast(&channel->event_ready);
+    return NULL;
+}
+
+/* ---- Called from Python's threads ---- */
+
+ucs_status_t channel_create(ucp_context_h context, channel_t **result) {
+    channel_t *channel = calloc(1, sizeof *channel);
+    if (!channel) return UCS_ERR_NO_MEMORY;
+    pthread_mutex_init(&channel->lock, NULL);
+    pthread_cond_init(&channel->event_ready, NULL);
+    channel->command_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+
+    ucp_worker_params_t parameters = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    ucs_status_t status = channel->command_fd < 0 ? UCS_ERR_IO_ERROR : stream_create_datatype(&channel->datatype);
+    if (status == UCS_OK) status = ucp_worker_create(context, &parameters, &channel->worker);
+    if (status == UCS_OK) status = ucp_worker_get_efd(channel->worker, &channel->worker_fd);
+    if (status == UCS_OK) status = ucp_worker_query(channel->worker, &attributes);
+    if (status == UCS_OK) {
+        channel->address_length = attributes.address_length;
+        if ((channel->address = malloc(attributes.address_length)))
+            memcpy(channel->address, attributes.address, attributes.address_length);
+        else
+            status = UCS_ERR_NO_MEMORY;
+        ucp_worker_release_address(channel->worker, attributes.address);
+    }
+    if (status == UCS_OK)
+        *result = channel;
+    else
+        channel_destroy(channel);
+    return status;
+}
+
+const void *channel_address(const channel_t *channel, size_t *length) {
+    *length = channel->address_length;
+    return channel->address;
+}
+
+static void on_endpoint_error(void *channel, ucp_ep_h endpoint, ucs_status_t status) {
+    (void)endpoint;
+    fail(channel, ucs_status_string(status));
+}
+
+ucs_status_t channel_connect(channel_t *channel, const void *address, uint64_t link, double ping, double stall) {
+    if (channel->endpoint) return UCS_ERR_ALREADY_EXISTS;
+    ucp_ep_params_t parameters = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                                UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                  .address = address,
+                                  .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                  .err_handler = {on_endpoint_error, channel}};
+    ucs_status_t status = ucp_ep_create(channel->worker, &parameters, &channel->endpoint);
+    if (status != UCS_OK) return status;
+    channel->link = link;
+    channel->ping_interval = ping;
+    channel->stall_timeout = stall;
+    channel->pinged_at = -INFINITY;
+
+    sigset_t all, previous; /* signals are for Python's main thread */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    channel->running = pthread_create(&channel->thread, NULL, run, channel) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (!channel->running) return UCS_ERR_NO_RESOURCE;
+    pthread_setname_np(channel->thread, "disagg-channel");
+    return UCS_OK;
+}
+
+void channel_submit(channel_t *channel, parcel_t *command) {
+    pthread_mutex_lock(&channel->lock);
+    channel->closed ? parcel_free(command) : push(&channel->commands, command);
+    channel->commands_waiting = true;
+    pthread_mutex_unlock(&channel->lock);
+    eventfd_write(channel->command_fd, 1);
+}
+
+parcel_t *channel_next_event(channel_t *channel) {
+    pthread_mutex_lock(&channel->lock);
+    while (!channel->events.first && channel->running && !channel->closed)
+        pthread_cond_wait(&channel->event_ready, &channel->lock);
+    parcel_t *event = pop(&channel->events);
+    pthread_mutex_unlock(&channel->lock);
+    return event;
+}
+
+uint64_t channel_stale_frames(const channel_t *channel) { return channel->stale_frames; }
+
+void channel_destroy(channel_t *channel) {
+    if (channel->running) {
+        parcel_t *command = parcel_new(COMMAND_CLOSE, 0, false, NULL, 0);
+        if (!command) return; /* leak the channel rather than free it under its thread */
+        channel_submit(channel, command);
+        pthread_join(channel->thread, NULL);
+    }
+    if (channel->worker) ucp_worker_destroy(channel->worker);
+    if (channel->datatype) ucp_dt_destroy(channel->datatype);
+    if (channel->command_fd >= 0) close(channel->command_fd);
+    clear(&channel->commands);
+    clear(&channel->events);
+    pthread_cond_destroy(&channel->event_ready);
+    pthread_mutex_destroy(&channel->lock);
+    free(channel->address);
+    free(channel);
+}

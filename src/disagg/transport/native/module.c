@@ -1,0 +1,194 @@
+/* The Python face of the data loop. _native.pyi documents it. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "channel.h"
+
+#define CONTEXT "disagg.transport.context"
+#define CHANNEL "disagg.transport.channel"
+#define UNUSED __attribute__((unused))
+
+typedef unsigned long long u64;
+
+static PyObject *raise_status(ucs_status_t status) {
+    PyErr_SetString(PyExc_OSError, ucs_status_string(status));
+    return NULL;
+}
+
+static void destroy_context(PyObject *capsule) { ucp_cleanup(PyCapsule_GetPointer(capsule, CONTEXT)); }
+
+static void destroy_channel(PyObject *capsule) {
+    channel_destroy(PyCapsule_GetPointer(capsule, CHANNEL));
+    Py_DecRef(PyCapsule_GetContext(capsule)); /* the UCX context, which had to outlive the worker */
+}
+
+static int as_channel(PyObject *capsule, void *channel) {
+    return (*(void **)channel = PyCapsule_GetPointer(capsule, CHANNEL)) != NULL;
+}
+
+static PyObject *create_context(UNUSED PyObject *module, PyObject *args) {
+    PyObject *settings, *key, *value;
+    if (!PyArg_ParseTuple(args, "O!", &PyDict_Type, &settings)) return NULL;
+    ucp_config_t *config;
+    ucs_status_t status = ucp_config_read(NULL, NULL, &config);
+    if (status != UCS_OK) return raise_status(status);
+    for (Py_ssize_t position = 0; status == UCS_OK && PyDict_Next(settings, &position, &key, &value);) {
+        const char *name = PyUnicode_AsUTF8AndSize(key, NULL), *text = PyUnicode_AsUTF8AndSize(value, NULL);
+        status = name && text ? ucp_config_modify(config, name, text) : UCS_ERR_INVALID_PARAM;
+    }
+    ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                               .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+                               .mt_workers_shared = 1};
+    ucp_context_h context;
+    if (status == UCS_OK) status = ucp_init(&parameters, config, &context);
+    ucp_config_release(config);
+    return status == UCS_OK ? PyCapsule_New(context, CONTEXT, destroy_context) : raise_status(status);
+}
+
+static PyObject *create_channel(UNUSED PyObject *module, PyObject *owner) {
+    ucp_context_h context = PyCapsule_GetPointer(owner, CONTEXT);
+    if (!context) return NULL;
+    channel_t *channel;
+    PyThreadState *thread = PyEval_SaveThread();
+    ucs_status_t status = channel_create(context, &channel);
+    PyEval_RestoreThread(thread);
+    if (status != UCS_OK) return raise_status(status);
+    PyObject *capsule = PyCapsule_New(channel, CHANNEL, destroy_channel);
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(owner));
+    else
+        channel_destroy(channel);
+    return capsule;
+}
+
+static PyObject *address(UNUSED PyObject *module, PyObject *capsule) {
+    channel_t *channel;
+    size_t length;
+    if (!as_channel(capsule, &channel)) return NULL;
+    const void *bytes = channel_address(channel, &length);
+    return PyBytes_FromStringAndSize(bytes, length);
+}
+
+static PyObject *connect_channel(UNUSED PyObject *module, PyObject *args) {
+    channel_t *channel;
+    const char *peer;
+    Py_ssize_t length;
+    u64 link;
+    double ping, stall;
+    if (!PyArg_ParseTuple(args, "O&y#Kdd", as_channel, &channel, &peer, &length, &link, &ping, &stall)) return NULL;
+    ucs_status_t status = length ? channel_connect(channel, peer, link, ping, stall) : UCS_ERR_INVALID_ADDR;
+    return status == UCS_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+/* `shape` is (runs, units, message_size, in_flight, checksum). */
+static stream_t *parse_stream(PyObject *shape) {
+    Py_buffer runs, units;
+    u64 message_size, in_flight;
+    int summed;
+    if (!PyArg_ParseTuple(shape, "y*y*KKp", &runs, &units, &message_size, &in_flight, &summed)) return NULL;
+    stream_t *stream = calloc(1, sizeof *stream);
+    const char *problem = "out of memory";
+    if (stream) problem = region_init(&stream->region, runs.buf, runs.len, units.buf, units.len);
+    PyBuffer_Release(&runs);
+    PyBuffer_Release(&units);
+    if (!problem) {
+        stream->message_size = message_size;
+        stream->in_flight = in_flight;
+        stream->summed = summed;
+        if (!message_size || message_size % 8)
+            problem = "the message size is not a positive multiple of 8";
+        else if (!in_flight || in_flight > MAX_IN_FLIGHT)
+            problem = "the number of messages in flight is out of range";
+        else if (stream_message_count(stream) >> SEQUENCE_BITS)
+            problem = "the handoff needs too many messages; raise the message size";
+    }
+    if (!problem) return stream;
+    if (stream) stream_free(stream);
+    PyErr_SetString(PyExc_ValueError, problem);
+    return NULL;
+}
+
+static PyObject *submit(UNUSED PyObject *module, PyObject *args) {
+    channel_t *channel;
+    int kind;
+    u64 id, value;
+    const char *note = NULL;
+    Py_ssize_t note_length = 0;
+    PyObject *shape = NULL;
+    if (!PyArg_ParseTuple(args, "O&iKK|y#O!", as_channel, &channel, &kind, &id, &value, &note, &note_length,
+                          &PyTuple_Type, &shape))
+        return NULL;
+    if (kind < COMMAND_RECEIVE || kind > COMMAND_CLOSE || (kind <= COMMAND_SEND) != (shape != NULL))
+        return PyErr_Format(PyExc_ValueError, "command %d is malformed", kind);
+    if (note_length > MAX_NOTE)
+        return PyErr_Format(PyExc_ValueError, "a note of %zd bytes is over the limit of %d", note_length, MAX_NOTE);
+
+    parcel_t *command = parcel_new(kind, id, value, note, note_length);
+    if (!command) return PyErr_NoMemory();
+    if (shape) {
+        if (!(command->stream = parse_stream(shape))) {
+            parcel_free(command);
+            return NULL;
+        }
+        command->stream->id = id;
+        command->stream->receiving = kind == COMMAND_RECEIVE;
+    }
+    channel_submit(channel, command);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *next_event(UNUSED PyObject *module, PyObject *capsule) {
+    channel_t *channel;
+    if (!as_channel(capsule, &channel)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    parcel_t *event = channel_next_event(channel);
+    PyEval_RestoreThread(thread);
+    if (!event) return Py_NewRef(Py_None);
+    PyObject *result = Py_BuildValue("KKKKy#", (u64)event->header.kind, (u64)event->header.id, (u64)event->header.value,
+                                     (u64)event->checksum, event->note, (Py_ssize_t)event->note_length);
+    parcel_free(event);
+    return result;
+}
+
+static PyObject *stale_frames(UNUSED PyObject *module, PyObject *capsule) {
+    channel_t *channel;
+    return as_channel(capsule, &channel) ? PyLong_FromUnsignedLongLong(channel_stale_frames(channel)) : NULL;
+}
+
+static PyObject *copy_pieces(UNUSED PyObject *module, PyObject *args) {
+    Py_buffer pairs;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "y*n", &pairs, &length)) return NULL;
+    char **addresses = pairs.buf;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (size_t i = 0; i < pairs.len / (2 * sizeof *addresses); i++) memcpy(addresses[2 * i], addresses[2 * i + 1], length);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&pairs);
+    return Py_NewRef(Py_None);
+}
+
+static PyMethodDef functions[] = {
+    {"create_context", create_context, METH_VARARGS, NULL},
+    {"create_channel", create_channel, METH_O, NULL},
+    {"address", address, METH_O, NULL},
+    {"connect", connect_channel, METH_VARARGS, NULL},
+    {"submit", submit, METH_VARARGS, NULL},
+    {"next_event", next_event, METH_O, NULL},
+    {"stale_frames", stale_frames, METH_O, NULL},
+    {"copy_pieces", copy_pieces, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+#define EXPORT(constant) PyModule_AddIntMacro(module, constant)
+    if (module && (EXPORT(COMMAND_RECEIVE) || EXPORT(COMMAND_SEND) || EXPORT(COMMAND_ADVANCE) || EXPORT(COMMAND_END) ||
+                   EXPORT(COMMAND_CANCEL) || EXPORT(COMMAND_CLOSE) || EXPORT(EVENT_CONNECTED) || EXPORT(EVENT_OPENED) ||
+                   EXPORT(EVENT_READ) || EXPORT(EVENT_FINISHED) || EXPORT(EVENT_CLOSED)))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,33 @@
+/* The pool memory behind one stream, as a byte sequence. disagg.transport.Region describes the two tables. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+#include <ucp/api/ucp.h>
+
+typedef struct {
+    uint64_t address, block_stride, token_stride, length;
+} run_t;
+
+typedef struct {
+    uint64_t first_run, run_count, block, token;
+} unit_t;
+
+typedef struct {
+    run_t *runs;
+    unit_t *units;
+    uint64_t size;              /* bytes in all */
+    uint64_t unit, run, offset; /* where region_take() goes on */
+} region_t;
+
+/* A growable list of (address, length) pieces. */
+typedef struct {
+    ucp_dt_iov_t *items;
+    size_t count, capacity;
+} pieces_t;
+
+/* Copies both tables. Returns NULL, or what is wrong with them. */
+const char *region_init(region_t *region, const void *runs, size_t run_bytes, const void *units, size_t unit_bytes);
+void region_free(region_t *region);
+
+/* Lists the next `length` bytes, which must exist, merging adjacent pieces. False when out of memory. */
+bool region_take(region_t *region, uint64_t length, pieces_t *pieces);
