@@ -1,0 +1,111 @@
+"""One side's part in a handoff: which of its blocks stand for which tokens.
+
+A slice stores no token range. Each list ends at the block that holds the cut, so its start follows from its length.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from disagg.contract.layout import Group, Layout
+from disagg.contract.tokens import chain_hash, root_hash
+from disagg.errors import ConfigError, ContractError, Violation
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Names one attempt at a handoff of tokens [0, cut). Both sides present the same ticket, and only once."""
+
+    handoff_id: str
+    cut: int
+    attempt: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Consecutive blocks, placed on the token axis."""
+
+    blocks: Ints
+    block_size: int
+    start: int
+
+    @property
+    def tokens(self) -> range:
+        return range(self.start, self.start + len(self.blocks) * self.block_size)
+
+    def overlap(self, other: "Span") -> range:
+        return range(max(self.start, other.start), min(self.tokens.stop, other.tokens.stop))
+
+    def locate(self, tokens: Ints) -> tuple[Ints, Ints]:
+        """The block of each token, and its place within that block."""
+        index, offset = np.divmod(tokens - self.start, self.block_size)
+        if len(index) and (index.min() < 0 or index.max() >= len(self.blocks)):
+            raise IndexError(f"tokens {tokens.min()} to {tokens.max()} are not all within {self.tokens}")
+        return self.blocks[index], offset
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """Build one with `Slice.of`. The fields are what travels, and the validator trusts none of them."""
+
+    cut: int
+    skip: int  # tokens that this side does not list because it has them already
+    content: bytes  # the hash of tokens [0, cut), with the salt and the LoRA adapter
+    blocks: Mapping[str, Ints]  # by group: the trimmed list, or the one slot of a state group
+    seed_position: int  # how many tokens the recurrent state stands for
+    write_from: int = 0  # destination only: listed blocks before this token are left alone
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        tokens: Sequence[int],
+        tables: Mapping[str, Sequence[int]],
+        *,
+        cut: int,
+        skip: int = 0,
+        salt: str = "",
+        lora: str = "",
+    ) -> Self:
+        """Trim each group's block table to the handoff of `tokens[:cut]`.
+
+        `tables[group][i]` is the block that holds the i-th `block_size` tokens; for a state group it is `[slot]`.
+        Blocks past the cut (reserved for drafts, say), behind a sliding window or within `skip` are left out, so
+        those entries may hold anything.
+        """
+        if not 1 <= cut <= len(tokens):
+            raise ContractError(Violation.BAD_RANGE, "cut", cut, f"from 1 to {len(tokens)}, the number of tokens")
+        if not 0 <= skip <= cut:
+            raise ContractError(Violation.BAD_RANGE, "skip", skip, f"from 0 to {cut}, the cut")
+        if set(tables) != (names := {group.name for group in layout.groups}):
+            raise ConfigError(f"there are tables for {sorted(tables)}, but the layout's groups are {sorted(names)}")
+        blocks = {group.name: _trim(group, tables[group.name], cut, skip) for group in layout.groups}
+        return cls(cut, skip, chain_hash(root_hash(salt, lora), tokens[:cut]), blocks, seed_position=cut)
+
+    def span(self, group: Group) -> Span:
+        blocks = self.blocks[group.name]
+        return Span(blocks, group.block_size, (group.blocks_for(self.cut) - len(blocks)) * group.block_size)
+
+    def token_range(self, group: Group) -> range:
+        """The tokens that this slice's blocks of `group` hold."""
+        return range(0 if group.is_state else self.span(group).start, self.cut)
+
+
+def _trim(group: Group, table: Sequence[int], cut: int, skip: int) -> Ints:
+    if not group.is_state:
+        end = group.blocks_for(cut)
+        if len(table) < end:
+            wanted = f"at least {end} long, to reach the cut at {cut}"
+            raise ContractError(Violation.COVERAGE_GAP, f"the table of {group.name}", f"{len(table)} long", wanted)
+        table = table[group.first_ordinal(cut, skip) : end]
+    given = np.asarray(table)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise ConfigError(f"the table of {group.name} must be a flat list of integers")
+    blocks = given.astype(np.int64)
+    blocks.flags.writeable = False
+    return blocks

@@ -1,0 +1,1 @@
+"""Generated from proto/disagg/v1 by scripts/generate-stubs."""

@@ -1,0 +1,187 @@
+from disagg.v1 import contract_pb2 as _contract_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_PREFILL: _ClassVar[Role]
+    ROLE_DECODE: _ClassVar[Role]
+ROLE_UNSPECIFIED: Role
+ROLE_PREFILL: Role
+ROLE_DECODE: Role
+
+class Peer(_message.Message):
+    __slots__ = ("id", "incarnation", "address", "transfer_addresses")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    incarnation: str
+    address: str
+    transfer_addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Worker(_message.Message):
+    __slots__ = ("peer", "role", "pid", "layout", "max_tokens")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    peer: Peer
+    role: Role
+    pid: int
+    layout: _contract_pb2.Layout
+    max_tokens: int
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    STALE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    queued_tokens: int
+    blocks_total: int
+    blocks_in_use: int
+    slots_total: int
+    slots_in_use: int
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    stale_messages: int
+    fallbacks: int
+    preemptions: int
+    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+
+class RegisterReply(_message.Message):
+    __slots__ = ("heartbeat_interval", "refusal")
+    HEARTBEAT_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    heartbeat_interval: float
+    refusal: str
+    def __init__(self, heartbeat_interval: _Optional[float] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class Beat(_message.Message):
+    __slots__ = ("peer", "load")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    peer: Peer
+    load: Load
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+
+class HeartbeatReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PairRequest(_message.Message):
+    __slots__ = ("prompt_tokens", "max_tokens")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    max_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ...) -> None: ...
+
+class Pairing(_message.Message):
+    __slots__ = ("decode", "prefill", "ticket", "fallback")
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    decode: Peer
+    prefill: Peer
+    ticket: _contract_pb2.Ticket
+    fallback: str
+    def __init__(self, decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., fallback: _Optional[str] = ...) -> None: ...
+
+class PairReply(_message.Message):
+    __slots__ = ("pairing", "failure")
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    pairing: Pairing
+    failure: _contract_pb2.Failure
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class Declaration(_message.Message):
+    __slots__ = ("layout", "slice")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    layout: _contract_pb2.Layout
+    slice: _contract_pb2.Slice
+    def __init__(self, layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ...) -> None: ...
+
+class ValidateRequest(_message.Message):
+    __slots__ = ("ticket", "source", "destination")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    ticket: _contract_pb2.Ticket
+    source: Declaration
+    destination: Declaration
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., source: _Optional[_Union[Declaration, _Mapping]] = ..., destination: _Optional[_Union[Declaration, _Mapping]] = ...) -> None: ...
+
+class ValidateReply(_message.Message):
+    __slots__ = ("failure",)
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    failure: _contract_pb2.Failure
+    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("refresh",)
+    REFRESH_FIELD_NUMBER: _ClassVar[int]
+    refresh: bool
+    def __init__(self, refresh: bool = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("worker", "state", "load")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    worker: Worker
+    state: str
+    load: Load
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., state: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+
+class Mismatch(_message.Message):
+    __slots__ = ("prefill", "decode", "failure")
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    prefill: str
+    decode: str
+    failure: _contract_pb2.Failure
+    def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused")
+    class RefusedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+    CAN_SERVE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATED_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
+    can_serve: bool
+    validated: int
+    refused: _containers.ScalarMap[str, int]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ...) -> None: ...

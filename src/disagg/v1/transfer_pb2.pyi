@@ -1,0 +1,86 @@
+from disagg.v1 import contract_pb2 as _contract_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    LINK_FIELD_NUMBER: _ClassVar[int]
+    UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    STALL_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    ORDERS_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    link: int
+    ucx_address: bytes
+    layout: _contract_pb2.Layout
+    rank: int
+    checksum: bool
+    stall_timeout: float
+    message_size: int
+    in_flight: int
+    orders: _containers.RepeatedCompositeFieldContainer[AxisOrder]
+    def __init__(self, protocol: _Optional[int] = ..., link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ...) -> None: ...
+
+class AxisOrder(_message.Message):
+    __slots__ = ("group", "tensor", "axes")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    tensor: str
+    axes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, group: _Optional[str] = ..., tensor: _Optional[str] = ..., axes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HelloReply(_message.Message):
+    __slots__ = ("hello", "failure")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    failure: _contract_pb2.Failure
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("ticket", "slice", "manifest")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    ticket: _contract_pb2.Ticket
+    slice: _contract_pb2.Slice
+    manifest: bytes
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ...) -> None: ...
+
+class Seal(_message.Message):
+    __slots__ = ("ticket", "content", "seed_position", "manifest", "size", "checksum", "waited")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SEED_POSITION_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    ticket: _contract_pb2.Ticket
+    content: bytes
+    seed_position: int
+    manifest: bytes
+    size: int
+    checksum: int
+    waited: float
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., content: _Optional[bytes] = ..., seed_position: _Optional[int] = ..., manifest: _Optional[bytes] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., waited: _Optional[float] = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("seal", "failure")
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    seal: Seal
+    failure: _contract_pb2.Failure
+    def __init__(self, seal: _Optional[_Union[Seal, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...

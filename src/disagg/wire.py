@@ -1,0 +1,85 @@
+"""The contract's values and errors, to and from protobuf."""
+
+from typing import Any, cast
+
+import numpy as np
+
+from disagg import errors
+from disagg.contract.layout import Group, Layout, TensorSpec
+from disagg.contract.slices import Slice, Ticket
+from disagg.errors import ContractError, DisaggError, HandoffError, RequestError, Violation
+from disagg.v1 import contract_pb2 as pb
+
+_PLAIN_ERRORS: dict[int, type[DisaggError]] = {
+    pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
+    pb.Failure.KIND_TIMEOUT: errors.HandoffTimeoutError,
+    pb.Failure.KIND_CANCELLED: errors.HandoffCancelledError,
+    pb.Failure.KIND_UNAVAILABLE: errors.UnavailableError,
+}
+
+
+def encode_layout(layout: Layout) -> pb.Layout:
+    def tensor(spec: TensorSpec) -> pb.TensorSpec:
+        axes = [pb.Axis(name=name, size=size) for name, size in spec.axes.items()]
+        return pb.TensorSpec(**{**vars(spec), "axes": axes})
+
+    groups = [pb.Group(**{**vars(group), "tensors": map(tensor, group.tensors)}) for group in layout.groups]
+    return pb.Layout(**{**vars(layout), "groups": groups})
+
+
+def decode_layout(message: pb.Layout) -> Layout:
+    """Raises ContractError if it is not a sound layout."""
+
+    def tensor(spec: pb.TensorSpec) -> TensorSpec:
+        axes = {axis.name: axis.size for axis in spec.axes}
+        return TensorSpec(spec.name, spec.dtype, axes, spec.heads, spec.replicated, spec.block_format)
+
+    def group(spec: pb.Group) -> Group:
+        tensors, window = [tensor(t) for t in spec.tensors], spec.window if spec.HasField("window") else None
+        return Group(spec.name, spec.layers, tensors, spec.blocks, spec.block_size, window, cast(Any, spec.kind))
+
+    try:
+        groups = [group(spec) for spec in message.groups]
+        return Layout(message.weights, groups, message.settings, message.tensor_parallel, message.stages, message.replica)
+    except errors.ConfigError as error:
+        raise ContractError(Violation.GEOMETRY_MISMATCH, "the layout", f"malformed ({error})", "sound") from None
+
+
+def encode_ticket(ticket: Ticket) -> pb.Ticket:
+    return pb.Ticket(**vars(ticket))
+
+
+def decode_ticket(message: pb.Ticket) -> Ticket:
+    return Ticket(message.handoff_id, message.cut, message.attempt)
+
+
+def encode_slice(piece: Slice) -> pb.Slice:
+    blocks = {group: np.asarray(ids, "<i8").tobytes() for group, ids in piece.blocks.items()}
+    return pb.Slice(**{**vars(piece), "blocks": blocks})
+
+
+def decode_slice(message: pb.Slice) -> Slice:
+    for group, ids in message.blocks.items():
+        if len(ids) % 8:
+            raise ContractError(Violation.BAD_BLOCK_ID, f"the {group} list", f"{len(ids)} bytes", "whole 8-byte ids")
+    blocks = {group: np.frombuffer(ids, "<i8") for group, ids in message.blocks.items()}
+    return Slice(message.cut, message.skip, message.content, blocks, message.seed_position, message.write_from)
+
+
+def encode_failure(error: DisaggError) -> pb.Failure:
+    failure = pb.Failure(message=str(error))
+    if isinstance(error, ContractError):
+        failure.MergeFrom(pb.Failure(kind=pb.Failure.KIND_CONTRACT, **vars(error)))
+    elif isinstance(error, RequestError):
+        failure.MergeFrom(pb.Failure(kind=pb.Failure.KIND_REQUEST, field=error.param))
+    else:
+        failure.kind = cast(Any, next((kind for kind, cls in _PLAIN_ERRORS.items() if isinstance(error, cls)), 0))
+    return failure
+
+
+def decode_failure(message: pb.Failure) -> DisaggError:
+    if message.kind == pb.Failure.KIND_CONTRACT and message.violation in Violation.__members__:
+        return ContractError(Violation(message.violation), message.field, message.found, message.expected)
+    if message.kind == pb.Failure.KIND_REQUEST:
+        return RequestError(message.message, message.field or None)
+    return _PLAIN_ERRORS.get(message.kind, HandoffError)(message.message)
