@@ -1,0 +1,72 @@
+"""Disaggregated LLM serving with checked handoffs. The names in `__all__` are the whole public Python API."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from disagg.config.schema import TransferConfig
+    from disagg.contract.layout import Group, Layout, TensorSpec
+    from disagg.contract.slices import Slice, Ticket
+    from disagg.errors import (
+        ConfigError,
+        ContractError,
+        DisaggError,
+        HandoffCancelledError,
+        HandoffError,
+        HandoffTimeoutError,
+        PeerLostError,
+        Violation,
+    )
+    from disagg.transfer.agent import Agent
+    from disagg.transfer.control import Control, CoordinatorControl
+    from disagg.transfer.handoff import Receipt
+    from disagg.transfer.pool import Pool
+    from disagg.transfer.receive import Receive
+    from disagg.transfer.send import Pin, Send
+
+__all__ = [
+    "Agent",
+    "ConfigError",
+    "ContractError",
+    "Control",
+    "CoordinatorControl",
+    "DisaggError",
+    "Group",
+    "HandoffCancelledError",
+    "HandoffError",
+    "HandoffTimeoutError",
+    "Layout",
+    "PeerLostError",
+    "Pin",
+    "Pool",
+    "Receipt",
+    "Receive",
+    "Send",
+    "Slice",
+    "TensorSpec",
+    "Ticket",
+    "TransferConfig",
+    "Violation",
+]
+
+# Searched in order and on demand, so that importing disagg loads neither numpy nor UCX.
+_HOMES = (
+    "errors",
+    "contract.layout",
+    "contract.slices",
+    "config.schema",
+    "transfer.control",
+    "transfer.handoff",
+    "transfer.agent",
+)
+
+
+def __getattr__(name: str) -> object:
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"disagg.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'disagg' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 
 class State(Enum):
-    DECLARED = auto()  # this side has named its blocks
+    WAITING = auto()  # for the other side
     VALIDATING = auto()  # source: the destination has asked, and the contract is being checked
     SENDING = auto()
     SEALED = auto()
@@ -21,7 +21,7 @@ class State(Enum):
 
 
 class Event(Enum):
-    MATCH = auto()  # every destination rank has asked
+    MATCH = auto()  # the source has named its blocks, and every destination rank has asked
     APPROVE = auto()
     SEAL = auto()  # every byte has been read, and the pin still holds
     POST = auto()
@@ -35,15 +35,15 @@ FINAL = frozenset({State.SEALED, State.COMMITTED, State.ABORTED})
 
 TRANSITIONS: dict[tuple[State, Event], State] = {
     # The source.
-    (State.DECLARED, Event.MATCH): State.VALIDATING,
+    (State.WAITING, Event.MATCH): State.VALIDATING,
     (State.VALIDATING, Event.APPROVE): State.SENDING,
     (State.SENDING, Event.SEAL): State.SEALED,
     # The destination.
-    (State.DECLARED, Event.POST): State.RECEIVING,
+    (State.WAITING, Event.POST): State.RECEIVING,
     (State.RECEIVING, Event.LAND): State.LANDED,
     (State.LANDED, Event.COMMIT): State.COMMITTED,
     # Both.
-    (State.DECLARED, Event.FAIL): State.DRAINING,
+    (State.WAITING, Event.FAIL): State.DRAINING,
     (State.VALIDATING, Event.FAIL): State.DRAINING,
     (State.SENDING, Event.FAIL): State.DRAINING,
     (State.RECEIVING, Event.FAIL): State.DRAINING,

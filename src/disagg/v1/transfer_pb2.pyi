@@ -50,14 +50,16 @@ class HelloReply(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("ticket", "slice", "manifest")
+    __slots__ = ("ticket", "slice", "manifest", "failure")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     ticket: _contract_pb2.Ticket
     slice: _contract_pb2.Slice
     manifest: bytes
-    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ...) -> None: ...
+    failure: _contract_pb2.Failure
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("ticket", "content", "seed_position", "manifest", "size", "checksum", "waited")

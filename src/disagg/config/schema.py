@@ -1,0 +1,119 @@
+"""Every setting, with its default and its meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from disagg.config.values import Address, AnyCase, Count, Duration, Size
+
+Role = Literal["prefill", "decode"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class ModelConfig(Section):
+    name: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name, a checkpoint folder, or `random:ARCHITECTURE` for a tiny model with seeded random weights."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
+    """Of the weights and the KV cache."""
+
+
+class CoordinatorConfig(Section):
+    address: Address = "127.0.0.1:50051"
+    """Where the coordinator listens, and where the other processes find it."""
+
+
+class GatewayConfig(Section):
+    address: Address = "127.0.0.1:8000"
+    """Where the OpenAI API listens."""
+
+
+class PoolConfig(Section):
+    workers: Annotated[Count, Field(ge=1, le=1024)] = 1
+    """How many `disagg up` starts, and the gateway's `/health` waits for."""
+    devices: Annotated[tuple[Annotated[Literal["cpu"], AnyCase], ...], Field(min_length=1)] = ("cpu",)
+    """Where the workers run. Only `cpu` is supported."""
+    tensor_parallel: Annotated[Count, Field(ge=1, le=1)] = 1
+    """Ranks in each worker. The reference engine runs one."""
+    block_size: Annotated[Count, Field(ge=1, le=65536)] = 16
+    """Tokens in a block."""
+    cache_size: Size = 512 * 2**20
+    """Memory for each worker's blocks and state slots. If it is less than the model's context needs, it sets the length limit."""
+    chunk_tokens: Annotated[Count, Field(ge=1)] = 512
+    """The most prompt tokens computed in one step. A chunk's blocks travel while the next is computed."""
+    max_requests: Annotated[Count, Field(ge=1, le=65536)] = 64
+    """The most requests that hold blocks in one worker. Others queue."""
+    threads: Annotated[Count, Field(ge=1, le=4096)] | None = None
+    """Compute threads in each worker. By default the cores are divided among all workers."""
+    address: Address = "127.0.0.1:0"
+    """Where a worker listens; others must be able to reach it there. Port 0 is any free one; otherwise `disagg up` counts up from it."""
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _one_device_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class DecodeConfig(PoolConfig):
+    max_awaiting: Annotated[Count, Field(ge=1)] = 16
+    """The most requests in one worker that hold blocks while they wait for prefill."""
+
+
+class TransferConfig(Section):
+    """How handoffs move. An `Agent` takes one too: `TransferConfig(path="tcp", message_size="4MiB")`."""
+
+    path: Annotated[Literal["auto", "shm", "tcp", "cuda_ipc", "rdma"], AnyCase] = "auto"
+    """`auto` takes the best there is. Any other is required, and refused at start if it is not to be had."""
+    message_size: Annotated[Size, Field(ge=2**10, le=2**30)] = 2 * 2**20
+    """Bytes in each UCX message, from 1KiB to 1GiB. The receiver's setting counts."""
+    in_flight: Annotated[Count, Field(ge=1, le=64)] = 4
+    """Messages in flight for each handoff. The receiver's setting counts."""
+    checksum: bool = True
+    """Whether to check the bytes end to end. They are checked if either side asks."""
+    queue_timeout: Duration = 300.0
+    """How long a source waits for the other half of a handoff: for its engine to take the request up, or for a receiver."""
+    stall_timeout: Duration = 10.0
+    """How long a peer may show no sign of life. A long prefill is not a stall."""
+    on_failure: Annotated[Literal["recompute", "fail"], AnyCase] = "recompute"
+    """What a decode worker does after a lost peer or a timeout. A contract violation always fails the request."""
+
+
+class RoutingConfig(Section):
+    policy: Annotated[Literal["kv_aware", "least_loaded", "round_robin"], AnyCase] = "kv_aware"
+    """How workers are picked. There is no index of cached prefixes, so `kv_aware` ranks by load, as `least_loaded` does."""
+    local_prefill_tokens: Annotated[Count, Field(ge=0)] = 0
+    """A prompt of at most this many tokens is computed by its decode worker, with no handoff."""
+
+
+class StoreConfig(Section):
+    backend: Annotated[Literal["none"], AnyCase] = "none"
+    """The shared prefix store. There is none."""
+
+
+class DebugConfig(Section):
+    audit: bool = False
+    """Fill unowned blocks with NaN, so that a stale read shows, and let `disagg verify` read caches and logits."""
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    coordinator: CoordinatorConfig = CoordinatorConfig()
+    gateway: GatewayConfig = GatewayConfig()
+    prefill: PoolConfig = PoolConfig()
+    decode: DecodeConfig = DecodeConfig()
+    transfer: TransferConfig = TransferConfig()
+    routing: RoutingConfig = RoutingConfig()
+    store: StoreConfig = StoreConfig()
+    debug: DebugConfig = DebugConfig()
+
+    def pool(self, role: Role) -> PoolConfig:
+        return self.prefill if role == "prefill" else self.decode

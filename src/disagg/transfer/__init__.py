@@ -1,0 +1,1 @@
+"""The library that engines embed. `disagg` exports its public names."""

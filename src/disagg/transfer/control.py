@@ -1,0 +1,40 @@
+"""Who, besides the two sides, must approve a handoff before any KV moves."""
+
+from typing import Protocol
+
+import grpc
+
+from disagg import rpc, wire
+from disagg.contract.layout import Layout
+from disagg.contract.slices import Slice, Ticket
+from disagg.errors import PeerLostError
+from disagg.v1 import coordinator_pb2 as pb
+from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
+
+
+class Control(Protocol):
+    def validate(self, ticket: Ticket, source: tuple[Layout, Slice], destination: tuple[Layout, Slice]) -> None:
+        """Return to approve, or raise HandoffError. It is called on a thread of its own, and may block."""
+
+
+class CoordinatorControl:
+    """Has the coordinator at `address` validate each handoff. Without its answer in `timeout` seconds, none moves."""
+
+    def __init__(self, address: str, *, timeout: float = 10.0) -> None:
+        self._address, self._timeout = address, timeout
+        self._stub = CoordinatorStub(grpc.insecure_channel(address, rpc.OPTIONS))
+
+    def validate(self, ticket: Ticket, source: tuple[Layout, Slice], destination: tuple[Layout, Slice]) -> None:
+        request = pb.ValidateRequest(
+            ticket=wire.encode_ticket(ticket), source=_declare(*source), destination=_declare(*destination)
+        )
+        try:
+            reply = self._stub.Validate(request, timeout=self._timeout, wait_for_ready=True)
+        except grpc.RpcError as error:
+            raise PeerLostError(f"the coordinator at {self._address} did not validate: {rpc.describe(error)}") from None
+        if reply.HasField("failure"):
+            raise wire.decode_failure(reply.failure)
+
+
+def _declare(layout: Layout, piece: Slice) -> pb.Declaration:
+    return pb.Declaration(layout=wire.encode_layout(layout), slice=wire.encode_slice(piece))

@@ -1,0 +1,128 @@
+"""What sending and receiving share: a walk through the state table that ends in one result."""
+
+import asyncio
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from disagg.contract.manifest import Manifest
+from disagg.contract.slices import Ticket
+from disagg.contract.states import TRANSITIONS, Event, State
+from disagg.errors import HandoffCancelledError, HandoffError, PeerLostError
+from disagg.transfer.link import Link, Stream
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What one rank sent or received."""
+
+    transport: str  # "shm", "tcp" or "rdma"; joined by "+" if its links differ
+    kv_bytes: int
+    state_bytes: int
+    messages: int
+    waited: float  # seconds from the destination's request until the source had computed everything
+    elapsed: float  # seconds from then until the seal, or on the destination until the commit
+
+    @classmethod
+    def _of(cls, manifest: Manifest, links: Iterable[Link], waited: float, elapsed: float) -> Self:
+        is_state = [group.is_state for group in manifest.route.destination.groups]
+        paths, total, state, messages = set(), 0, 0, 0
+        for link in links:
+            sizes = manifest.group_bytes(link.lane)
+            paths.add(link.path.result())
+            total, state = total + int(sizes.sum()), state + int(sizes[is_state].sum())
+            messages += -(-int(sizes.sum()) // link.framing.message_size)
+        return cls("+".join(sorted(paths)), total - state, state, messages, waited, max(0.0, elapsed))
+
+
+class Handoff(ABC):
+    """One side of one attempt. Its blocks belong to it until `done()`, whatever else happens.
+
+    `wait()` or `await` gives its Receipt, or raises a HandoffError. Leaving a `with` block cancels it if it is still
+    going, and waits until it is done.
+    """
+
+    def __init__(self, ticket: Ticket, lock: threading.RLock) -> None:
+        self.ticket = ticket
+        self._lock = lock
+        self._state = State.WAITING
+        self._streams: set[Stream] = set()  # those that may still touch the blocks
+        self._error: HandoffError | None = None
+        self._result: Future[Receipt] = Future()
+        self._result.set_running_or_notify_cancel()  # or a cancelled `await` would mark it done ahead of the fence
+
+    def done(self) -> bool:
+        return self._result.done()
+
+    def wait(self, timeout: float | None = None) -> Receipt:
+        """If `timeout` seconds pass first it raises the built-in TimeoutError, and the handoff goes on."""
+        return self._result.result(timeout)
+
+    def cancel(self) -> bool:
+        """True if it will now end in HandoffCancelledError; False if its outcome was settled already."""
+        with self._lock:
+            return self._fail(HandoffCancelledError(f"handoff {self.ticket.handoff_id} was cancelled"))
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """`callback` may run on one of the agent's threads, and must not block."""
+        self._result.add_done_callback(lambda _: callback(self))
+
+    def __await__(self) -> Generator[Any, None, Receipt]:
+        return asyncio.wrap_future(self._result).__await__()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+        self._result.exception()
+
+    # All that follows runs with the agent's lock held.
+
+    @abstractmethod
+    def _stop(self, stream: Stream, error: HandoffError) -> None:
+        """Make an open stream finish."""
+
+    def _move(self, event: Event) -> None:
+        self._state = TRANSITIONS[self._state, event]
+
+    def _fail(self, error: HandoffError) -> bool:
+        if (self._state, Event.FAIL) not in TRANSITIONS:
+            return False
+        self._move(Event.FAIL)
+        self._error = error
+        for stream in self._streams:
+            self._stop(stream, error)
+        self._abort_if_fenced()
+        return True
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        """Turn any error into this handoff's result, so that nobody waits for ever."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, HandoffError):
+                log.exception("handoff %r failed", self.ticket.handoff_id)
+            with self._lock:
+                self._fail(error if isinstance(error, HandoffError) else HandoffError(f"{type(error).__name__}: {error}"))
+
+    def _abort_if_fenced(self) -> None:
+        if self._state is State.DRAINING and not self._streams:
+            self._move(Event.FENCE)
+            self._result.set_exception(self._error)
+
+    def _on_lost(self, stream: Stream, error: HandoffError) -> None:
+        self._streams.discard(stream)
+        self._fail(type(error)(*error.args))  # a copy, since each waiter adds its own traceback
+        self._abort_if_fenced()
+
+    def _on_read(self, stream: Stream, size: int, checksum: int) -> None:
+        raise PeerLostError("a stream was read that is not being sent")

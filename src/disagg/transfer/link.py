@@ -1,0 +1,116 @@
+"""A channel between one source rank and one destination rank, with what their greeting settled."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from disagg import wire
+from disagg.contract.manifest import Manifest
+from disagg.contract.route import Lane, Route
+from disagg.contract.slices import Slice
+from disagg.errors import ContractError, PeerLostError, Violation
+from disagg.transfer.lowering import Lowering
+from disagg.transfer.memory import Memory
+from disagg.transport.channel import Channel, Framing, Listener, Region
+from disagg.transport.fabric import path_of
+from disagg.v1 import transfer_pb2 as pb
+
+PROTOCOL = 1
+_NO_MEMORY = Region(np.empty((0, 4), np.uint64), np.empty((0, 4), np.uint64))
+
+
+@dataclass(frozen=True)
+class Stream:
+    link: "Link"
+    id: int
+
+
+class Owner(Protocol):
+    """The handoff that a stream belongs to. It is called with the agent's lock held."""
+
+    def _on_read(self, stream: Stream, size: int, checksum: int) -> None: ...
+    def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None: ...
+    def _on_lost(self, stream: Stream, error: PeerLostError) -> None: ...
+
+
+class Link(Listener):
+    """`accept`, given on the source only, finds the owner of each stream that the destination opens."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        channel: Channel,
+        greetings: tuple[pb.Hello, pb.Hello],
+        lock: threading.RLock,
+        accept: Callable[[Stream, bytes], Owner | None] | None,
+    ) -> None:
+        ours, theirs = greetings
+        source, destination = (ours, theirs) if accept else (theirs, ours)
+        if theirs.protocol != PROTOCOL:
+            raise ContractError(Violation.GEOMETRY_MISMATCH, "the peer's protocol version", theirs.protocol, PROTOCOL)
+        self.route = Route(wire.decode_layout(source.layout), wire.decode_layout(destination.layout))
+        self.framing = Framing(destination.message_size, destination.in_flight, ours.checksum or theirs.checksum)
+        self.channel, self.peer_rank = channel, theirs.rank
+        self.path: Future[str] = Future()  # known once the peer has answered over UCX
+        self.error: PeerLostError | None = None  # set once the channel is fenced
+        self._lock, self._accept = lock, accept
+        self._owners: dict[int, Owner] = {}
+
+        # A destination greets source rank 0 to learn its layout, even if that rank has nothing to send it.
+        ranks = source.rank, destination.rank
+        lanes = (lane for lane in self.route.lanes if (lane.source_rank, lane.destination_rank) == ranks)
+        self.lane = next(lanes, Lane(*ranks, ()))
+        orders = {(order.group, order.tensor): order.axes for order in destination.orders}
+        self._lowering = Lowering(memory, self.route, self.lane, orders)
+
+        ping = min(ours.stall_timeout, theirs.stall_timeout, 4.0) / 4
+        channel.connect(theirs.ucx_address, destination.link, self, ping, ours.stall_timeout)
+
+    def receive(self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open) -> Stream:
+        if self.error:
+            raise self.error
+        stream = self.channel.receive(self._lowering.region(manifest, piece), self.framing, note.SerializeToString())
+        self._owners[stream] = owner
+        return Stream(self, stream)
+
+    def decline(self, note: pb.Open) -> None:
+        """Tell the source that a handoff will not be asked for."""
+        self.channel.receive(_NO_MEMORY, self.framing, note.SerializeToString())
+
+    def send(self, stream: Stream, manifest: Manifest, piece: Slice, ready: int) -> None:
+        self.channel.send(stream.id, self._lowering.region(manifest, piece), self.framing, ready)
+
+    def end(self, stream: Stream, note: pb.End) -> None:
+        self.channel.end(stream.id, note.SerializeToString())
+
+    def on_connected(self, lanes: list[str]) -> None:
+        self.path.set_result(path_of(lanes))
+
+    def on_opened(self, stream: int, note: bytes) -> None:
+        if self._accept is None:
+            raise PeerLostError("a source opened a stream, which only a destination may do")
+        with self._lock:
+            if owner := self._accept(Stream(self, stream), note):
+                self._owners[stream] = owner
+
+    def on_read(self, stream: int, size: int, checksum: int) -> None:
+        with self._lock:
+            self._owners[stream]._on_read(Stream(self, stream), size, checksum)
+
+    def on_finished(self, stream: int, size: int, checksum: int, note: bytes) -> None:
+        with self._lock:
+            if owner := self._owners.pop(stream, None):
+                owner._on_finished(Stream(self, stream), size, checksum, note)
+
+    def on_closed(self, reason: str) -> None:
+        with self._lock:
+            self.error = PeerLostError(f"the {'destination' if self._accept else 'source'} was lost: {reason}")
+            while self._owners:
+                stream, owner = self._owners.popitem()
+                owner._on_lost(Stream(self, stream), self.error)
+        if not self.path.done():
+            self.path.set_exception(self.error)

@@ -1,0 +1,133 @@
+"""Makes and keeps an agent's links. UCX addresses and layouts are swapped in one gRPC call."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import grpc
+
+from disagg import rpc, wire
+from disagg.config.schema import TransferConfig
+from disagg.errors import DisaggError, PeerLostError
+from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
+from disagg.transfer.memory import Memory
+from disagg.transport.channel import Channel
+from disagg.transport.fabric import Fabric
+from disagg.v1 import transfer_pb2 as pb
+from disagg.v1 import transfer_pb2_grpc as service
+
+
+class Peers(service.TransferServicer):
+    def __init__(
+        self,
+        memory: Memory,
+        config: TransferConfig,
+        address: str,
+        lock: threading.RLock,
+        accept: Callable[[Stream, bytes], Owner | None],
+    ) -> None:
+        self._memory, self._config, self._lock, self._accept = memory, config, lock, accept
+        self._links: list[Link] = []
+        self._dialled: dict[str, Future[Link]] = {}
+        self._closed = False
+        self._stale_before = 0  # on links that have closed
+
+        rpc.bind(address, "address").close()
+        self._fabric = Fabric(config.path, loopback=rpc.is_loopback(address))
+        self._server = grpc.server(ThreadPoolExecutor(4, "disagg-greet"), options=rpc.OPTIONS)
+        service.add_TransferServicer_to_server(self, self._server)
+        self.address = rpc.listen(self._server, address, "address")
+        self._server.start()
+
+    @property
+    def paths(self) -> list[str]:
+        with self._lock:
+            return sorted({link.path.result() for link in self._links if link.path.done() and not link.error})
+
+    @property
+    def stale_frames(self) -> int:
+        with self._lock:
+            return self._stale_before + sum(link.channel.stale_frames for link in self._links)
+
+    def dial(self, address: str) -> Future[Link]:
+        """The link to the source at `address`, which is made if there is no live one."""
+        with self._lock:
+            self.forget_closed()
+            if address not in self._dialled:
+                self._dialled[address] = future = Future[Link]()
+                threading.Thread(target=self._dial, args=(address, future), name="disagg-dial", daemon=True).start()
+            return self._dialled[address]
+
+    def forget_closed(self) -> None:
+        with self._lock:
+            self._stale_before += sum(link.channel.stale_frames for link in self._links if link.error)
+            self._links = [link for link in self._links if not link.error]
+            for address, future in list(self._dialled.items()):
+                if future.done() and (future.exception() or future.result().error):
+                    del self._dialled[address]
+
+    def close(self) -> None:
+        self._server.stop(None).wait()
+        with self._lock:
+            self._closed, links = True, list(self._links)
+        for link in links:
+            link.channel.close()
+        for link in links:
+            link.channel.join()
+        self.forget_closed()
+
+    def Connect(self, request: pb.Hello, context: grpc.ServicerContext) -> pb.HelloReply:
+        try:
+            channel, hello = self._greeting(request.link)
+            self._add(channel, (hello, request), self._accept)
+        except DisaggError as error:
+            return pb.HelloReply(failure=wire.encode_failure(error))
+        return pb.HelloReply(hello=hello)
+
+    def _dial(self, address: str, future: Future[Link]) -> None:
+        try:
+            channel, hello = self._greeting(secrets.randbits(64))
+            with grpc.insecure_channel(address, rpc.OPTIONS) as connection:
+                reply = service.TransferStub(connection).Connect(hello, timeout=self._config.stall_timeout)
+            if reply.HasField("failure"):
+                raise wire.decode_failure(reply.failure)
+            link = self._add(channel, (hello, reply.hello), None)
+            if self._config.path not in ("auto", path := link.path.result()):
+                channel.close()
+                raise PeerLostError(f"UCX would reach {address} over {path}, but the path must be {self._config.path}")
+        except grpc.RpcError as error:
+            future.set_exception(PeerLostError(f"the source at {address} did not answer: {rpc.describe(error)}"))
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(link)
+
+    def _greeting(self, link: int) -> tuple[Channel, pb.Hello]:
+        try:
+            channel = self._fabric.channel()
+        except OSError as error:
+            raise PeerLostError(f"UCX could not make a worker for the link: {error}") from None
+        memory, config = self._memory, self._config
+        return channel, pb.Hello(
+            protocol=PROTOCOL,
+            link=link,
+            ucx_address=channel.address,
+            layout=wire.encode_layout(memory.layout),
+            rank=memory.rank,
+            checksum=config.checksum,
+            stall_timeout=config.stall_timeout,
+            message_size=config.message_size // 8 * 8,  # the checksum works on whole words
+            in_flight=config.in_flight,
+            orders=[pb.AxisOrder(group=group, tensor=name, axes=axes) for (group, name), axes in memory.orders.items()],
+        )
+
+    def _add(
+        self, channel: Channel, greetings: tuple[pb.Hello, pb.Hello], accept: Callable[[Stream, bytes], Owner | None] | None
+    ) -> Link:
+        link = Link(self._memory, channel, greetings, self._lock, accept)
+        with self._lock:
+            self._links.append(link)
+            if self._closed:
+                channel.close(force=True)
+        return link

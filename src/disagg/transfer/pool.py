@@ -1,0 +1,57 @@
+"""An engine's own tensors, checked against its layout."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from disagg.contract.layout import ITEM_SIZES, Group, Layout, TensorSpec
+from disagg.contract.route import check_shards
+from disagg.errors import ConfigError
+from disagg.transfer.memory import Memory, View, extents
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Pool:
+    """One rank's cache memory. Nothing is copied, and the tensors must not be resized afterwards.
+
+    `tensors[group][name]` has a tensor for each layer that this rank holds, in order: a list, or one tensor with a
+    leading layer axis. Each is shaped `[block, token, head, *axes]`, or `[slot, head, *axes]` in a state group.
+    Strides are free, so pass views: `keys.transpose(1, 2)` registers a pool that keeps heads ahead of tokens.
+    """
+
+    def __init__(
+        self, layout: Layout, tensors: Mapping[str, Mapping[str, Iterable["torch.Tensor"]]], *, rank: int = 0
+    ) -> None:
+        if not 0 <= rank < layout.ranks:
+            raise ConfigError(f"rank is {rank}, but the layout's ranks are 0 to {layout.ranks - 1}")
+        check_shards(layout)
+        self.layout, self.rank = layout, rank
+        declared = {(group.name, spec.name) for group in layout.groups for spec in group.tensors}
+        if unknown := {(group, name) for group in tensors for name in tensors[group]} - declared:
+            raise ConfigError(f"the layout does not declare {', '.join(sorted('.'.join(key) for key in unknown))}")
+        views = {
+            (group.name, spec.name): self._views(group, spec, list(tensors.get(group.name, {}).get(spec.name, ())))
+            for group in layout.groups
+            for spec in group.tensors
+        }
+        self._memory = Memory(layout, rank, views)
+
+    def _views(self, group: Group, spec: TensorSpec, given: list["torch.Tensor"]) -> dict[int, View]:
+        layers, name = self.layout.layers_of(group, self.rank), f"{group.name}.{spec.name}"
+        if len(given) != len(layers):
+            missing = f"; layers {list(layers[len(given) :])} are missing" if len(given) < len(layers) else ""
+            raise ConfigError(f"{name} needs a tensor for each of layers {list(layers)} but has {len(given)}{missing}")
+        axes = {"block": group.blocks, **extents(group, spec, group.block_size, self.layout.heads_of(spec, self.rank))}
+        views = {}
+        for layer, tensor in zip(layers, given, strict=True):
+            for field, found, expected in (
+                ("device", tensor.device.type, "cpu"),
+                ("dtype", str(tensor.dtype).removeprefix("torch."), spec.dtype),
+                (f"shape [{', '.join(axes)}]", list(tensor.shape), list(axes.values())),
+            ):
+                if found != expected:
+                    raise ConfigError(f"{name}, layer {layer}: {field} is {found} but must be {expected}")
+            strides = {axis: step * ITEM_SIZES[spec.dtype] for axis, step in zip(axes, tensor.stride(), strict=True)}
+            views[layer] = View(tensor.data_ptr(), strides, owner=tensor)
+        return views

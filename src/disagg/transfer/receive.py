@@ -1,0 +1,128 @@
+"""The destination's side of a handoff."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from disagg import wire
+from disagg.contract.layout import Layout
+from disagg.contract.manifest import Manifest
+from disagg.contract.slices import Slice, Ticket
+from disagg.contract.states import Event, State
+from disagg.contract.validation import Seal, Side, check_seal, check_sides
+from disagg.errors import ContractError, HandoffError, Violation
+from disagg.transfer.handoff import Handoff, Receipt
+from disagg.transfer.link import Link, Stream
+from disagg.transfer.memory import Memory
+from disagg.v1 import transfer_pb2 as pb
+
+
+class Claims:
+    """The blocks that live receives may write, so that no two are given the same."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._taken = {group.name: np.zeros(group.blocks, bool) for group in layout.groups}
+
+    def take(self, piece: Slice) -> None:
+        for group, blocks in piece.blocks.items():
+            if len(taken := blocks[self._taken[group][blocks]]):
+                raise ContractError(Violation.DUPLICATE_BLOCK, f"the count of handoffs into {group} block {taken[0]}", 2, 1)
+        for group, blocks in piece.blocks.items():
+            self._taken[group][blocks] = True
+
+    def release(self, piece: Slice) -> None:
+        for group, blocks in piece.blocks.items():
+            self._taken[group][blocks] = False
+
+
+class Receive(Handoff):
+    """Made by `Agent.receive`. Success is this rank's commit: until then its blocks must not be read."""
+
+    _manifest: Manifest  # once the source's layout is known
+
+    def __init__(
+        self, ticket: Ticket, piece: Slice, memory: Memory, lock: threading.RLock, clock: Callable[[], float]
+    ) -> None:
+        super().__init__(ticket, lock)
+        self._piece, self._memory, self._clock = piece, memory, clock
+        self._started_at = clock()
+        self._landed: dict[Stream, tuple[pb.Seal, int, int]] = {}  # with the size and checksum of what came
+
+    def _start(self, claims: Claims, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
+        with self._failing():
+            check_sides(self.ticket.cut, Side("destination", self._memory.layout, self._piece))
+            self._memory.check_destination(self._piece)
+            claims.take(self._piece)
+            self.add_done_callback(lambda _: claims.release(self._piece))
+
+        def dial_writers(first: list[Link]) -> None:
+            route = first[0].route
+            if len(sources) != route.source.ranks:
+                raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", len(sources), route.source.ranks)
+            ranks = [lane.source_rank for lane in route.lanes if lane.destination_rank == self._memory.rank]
+            self._when_linked([dial(sources[rank]) for rank in ranks], lambda links: self._post(first[0], ranks, links))
+
+        # Even a receive that has failed goes on to reach its sources, which can then free their blocks at once.
+        self._when_linked([dial(sources[0])], dial_writers)
+
+    def _when_linked(self, futures: list[Future[Link]], then: Callable[[list[Link]], None]) -> None:
+        if pending := next((future for future in futures if not future.done()), None):
+            pending.add_done_callback(lambda _: self._when_linked(futures, then))
+            return
+        with self._lock, self._failing():
+            then([future.result() for future in futures])
+
+    def _post(self, first: Link, ranks: list[int], links: list[Link]) -> None:
+        ticket = wire.encode_ticket(self.ticket)
+        if self._error:
+            for link in links:
+                link.decline(pb.Open(ticket=ticket, failure=wire.encode_failure(self._error)))
+            return
+        for rank, link in zip(ranks, links, strict=True):
+            if link.peer_rank != rank or link.route.source != first.route.source:
+                found = f"rank {link.peer_rank}" + (" of another layout" if link.peer_rank == rank else "")
+                raise ContractError(Violation.GEOMETRY_MISMATCH, f"source {rank}", found, f"rank {rank} of one worker")
+        self._manifest, piece = Manifest(first.route, self._piece), wire.encode_slice(self._piece)
+        self._move(Event.POST)
+        for link in links:
+            request = pb.Open(ticket=ticket, slice=piece, manifest=self._manifest.digest(link.lane))
+            self._streams.add(link.receive(self, self._manifest, self._piece, request))
+
+    def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
+        self._streams.discard(stream)
+        if self._state is State.RECEIVING:
+            with self._failing():
+                end = pb.End.FromString(note)
+                if end.HasField("failure"):
+                    raise wire.decode_failure(end.failure)
+                if size != (due := self._size(stream)) or not end.HasField("seal"):
+                    found = f"{size} bytes" + ("" if end.HasField("seal") else " and no seal")
+                    field = f"what came whole from source rank {stream.link.peer_rank}"
+                    raise ContractError(Violation.SHORT_TRANSFER, field, found, f"{due} bytes and a seal")
+                self._landed[stream] = end.seal, size, checksum
+                if not self._streams:
+                    self._commit()
+        self._abort_if_fenced()
+
+    def _size(self, stream: Stream) -> int:
+        return int(self._manifest.group_bytes(stream.link.lane).sum())
+
+    def _commit(self) -> None:
+        self._move(Event.LAND)
+        for stream, (seal, size, checksum) in self._landed.items():
+            if (sealed := wire.decode_ticket(seal.ticket)) != self.ticket:
+                raise ContractError(Violation.STALE_TICKET, "the sealed ticket", sealed, self.ticket)
+            check_seal(
+                Seal(seal.content, seal.seed_position, seal.manifest, seal.size, seal.checksum),
+                Seal(self._piece.content, self.ticket.cut, self._manifest.digest(stream.link.lane), size, checksum),
+            )
+        waited = max(seal.waited for seal, _, _ in self._landed.values())
+        links, elapsed = [stream.link for stream in self._landed], self._clock() - self._started_at - waited
+        receipt = Receipt._of(self._manifest, links, waited, elapsed)
+        self._move(Event.COMMIT)
+        self._result.set_result(receipt)
+
+    def _stop(self, stream: Stream, error: HandoffError) -> None:
+        stream.link.channel.cancel(stream.id)
