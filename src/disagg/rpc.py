@@ -5,6 +5,7 @@ import socket
 from typing import Protocol
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from disagg.config.values import join_address, split_address
 from disagg.errors import SettingError
@@ -75,3 +76,12 @@ class Channels:
     async def close(self) -> None:
         while self._channels:
             await self._channels.popitem()[1].close()
+
+
+async def start(server: grpc.aio.Server, *services: str) -> None:
+    """Start `server` with the standard health service, which answers for the whole of it and for `services`."""
+    servicer = health.aio.HealthServicer()
+    for name in ("", *services):
+        await servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    await server.start()

@@ -29,19 +29,29 @@ class Peer(_message.Message):
     transfer_addresses: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class Model(_message.Message):
+    __slots__ = ("name", "config_digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    config_digest: str
+    def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ...) -> None: ...
+
 class Worker(_message.Message):
-    __slots__ = ("peer", "role", "pid", "layout", "max_tokens")
+    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model")
     PEER_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     pid: int
     layout: _contract_pb2.Layout
     max_tokens: int
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    model: Model
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions")
@@ -88,12 +98,14 @@ class HeartbeatReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PairRequest(_message.Message):
-    __slots__ = ("prompt_tokens", "max_tokens")
+    __slots__ = ("prompt_tokens", "max_tokens", "model")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     max_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    model: Model
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Pairing(_message.Message):
     __slots__ = ("decode", "prefill", "ticket", "fallback")

@@ -1,0 +1,1 @@
+"""The reference engine's own pools."""

@@ -1,0 +1,1 @@
+"""The registry of workers, pairing, and validation of every handoff."""

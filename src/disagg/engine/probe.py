@@ -1,0 +1,96 @@
+"""Learns what a model caches by running it on two tokens without weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+
+from disagg.cache.sizing import length_limit, size_layout
+from disagg.checkpoint import Checkpoint
+from disagg.config.schema import PoolConfig, Role
+from disagg.contract.layout import Group, Layout, TensorSpec
+from disagg.engine.model import Model, refusing
+from disagg.errors import SettingError
+
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "attention"}
+_STATE_AXES = {"mamba": ("dim", "state"), "delta": ("k", "v")}
+Kind = Literal["attention", "mla", "state"]
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    layout: Layout
+    context: int  # the model's
+    max_tokens: int  # the pool's, which is no more than that
+
+    def notice(self, role: Role) -> str | None:
+        if self.max_tokens == self.context:
+            return None
+        return f"{role}.cache_size limits a request to {self.max_tokens} tokens; the model allows {self.context}."
+
+
+def plan_cache(checkpoint: Checkpoint, pool: PoolConfig, role: Role, weights: str = "") -> CachePlan:
+    model = Model.outline(checkpoint)
+    with refusing(checkpoint, "has a cache type that is not supported"):
+        groups = _groups(model, pool.block_size)
+    shape = Layout(weights, groups, {**checkpoint.settings, "dtype": checkpoint.dtype})
+    layout = size_layout(shape, pool, role)
+    return CachePlan(layout, model.context, length_limit(layout, pool, model.context))
+
+
+def layer_tensors(layer: Any) -> dict[str, torch.Tensor]:
+    """What one layer of a transformers cache holds, under the names that layouts use."""
+    if not isinstance(layer, LinearAttentionLayer):
+        return {"keys": layer.keys, "values": layer.values}  # for MLA, the latent and the shared part of the key
+    held = {f"{kind}_{i}": t for kind in ("conv", "recurrent") for i, t in getattr(layer, f"{kind}_states").items()}
+    return {name: tensor for name, tensor in held.items() if tensor is not None}
+
+
+def _groups(model: Model, block_size: int) -> list[Group]:
+    with torch.device("meta"):
+        mask = torch.zeros(1, 1, 2, 2, dtype=model.dtype)
+        masks = {i: mask for i, kind in enumerate(model.layer_types or ["attention"]) if kind in _ATTENTION_TYPES}
+        _, cache = model.forward(torch.zeros(1, 2, dtype=torch.long), None, torch.arange(2)[None], masks)
+    if not getattr(cache, "layers", None):
+        raise TypeError(f"it returns {type(cache).__name__}, not a cache of layers")
+
+    alike: dict[str, list[int]] = defaultdict(list)
+    shapes: dict[str, tuple[Kind, int | None, list[TensorSpec]]] = {}
+    for index, layer in enumerate(cache.layers):
+        shape = _kind(model, index, layer), getattr(layer, "sliding_window", None), list(_specs(model, layer))
+        if shape[2]:  # a layer that is only an MLP caches nothing
+            shapes[repr(shape)] = shape
+            alike[repr(shape)].append(index)
+
+    groups: list[Group] = []
+    for key, (kind, window, specs) in shapes.items():
+        name = "window" if window else {"attention": "full"}.get(kind, kind)
+        twins = sum(group.name.startswith(name) for group in groups)
+        size = 0 if kind == "state" else block_size
+        groups.append(Group(f"{name}{twins + 1 if twins else ''}", alike[key], specs, 1, size, window, kind))
+    return groups
+
+
+def _kind(model: Model, index: int, layer: Any) -> Kind:
+    if type(layer) is LinearAttentionLayer:
+        return "state"
+    declared = model.layer_types[index] if model.layer_types else "attention"
+    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or declared not in _ATTENTION_TYPES:
+        problem = f"layer {index} has an unsupported cache type: {type(layer).__name__}, for {declared}."
+        raise SettingError("model.name", f"{problem} Full, sliding-window, MLA and recurrent layers are supported.")
+    return "mla" if getattr(model.config, "kv_lora_rank", None) and layer.keys.shape[1] == 1 else "attention"
+
+
+def _specs(model: Model, layer: Any) -> Iterator[TensorSpec]:
+    for name, tensor in layer_tensors(layer).items():
+        dtype, sizes = str(tensor.dtype).removeprefix("torch."), tensor.shape[1:]
+        if not isinstance(layer, LinearAttentionLayer):
+            yield TensorSpec(name, dtype, {"dim": sizes[2]}, heads=sizes[0])
+        elif name.startswith("conv"):
+            yield TensorSpec(name, dtype, dict(zip(("channel", "column"), sizes, strict=True)), replicated=True)
+        else:
+            axes = _STATE_AXES["delta" if hasattr(model.config, "linear_conv_kernel_dim") else "mamba"]
+            yield TensorSpec(name, dtype, dict(zip(axes, sizes[1:], strict=True)), heads=sizes[0], replicated=True)

@@ -1,0 +1,181 @@
+"""A decode worker: reserves blocks for a request, has a prefill worker fill them, and streams the tokens."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+import grpc
+
+from disagg import rpc, wire
+from disagg.cache.paged import Table, digest
+from disagg.contract.slices import Slice
+from disagg.contract.tokens import root_hash
+from disagg.engine.sampling import Choice, Sampler
+from disagg.errors import (
+    ContractError,
+    DisaggError,
+    HandoffError,
+    PeerLostError,
+    RequestError,
+    UnavailableError,
+    Violation,
+)
+from disagg.transfer.handoff import Receipt
+from disagg.transfer.receive import Receive
+from disagg.v1 import coordinator_pb2
+from disagg.v1 import worker_pb2 as pb
+from disagg.v1 import worker_pb2_grpc as service
+from disagg.worker.batching import Batcher, Generation
+from disagg.worker.engine import Engine, fence
+
+log = logging.getLogger(__name__)
+Context = grpc.aio.ServicerContext
+
+
+class DecodeService(service.DecodeServicer):
+    def __init__(self, engine: Engine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
+        self._engine, self._peer, self._changed = engine, peer, changed
+        self._transfer = engine.config.transfer
+        self._batcher = Batcher(engine)
+        self._channels = rpc.Channels()
+        self._fallbacks = 0
+
+    def attach(self, server: grpc.aio.Server) -> None:
+        service.add_DecodeServicer_to_server(self, server)
+
+    async def run(self) -> None:
+        try:
+            await self._batcher.run()
+        finally:
+            await self._channels.close()
+
+    def load(self) -> coordinator_pb2.Load:
+        load, scheduler = self._engine.load(), self._batcher.scheduler
+        load.requests, load.preemptions, load.fallbacks = len(scheduler.requests), scheduler.preemptions, self._fallbacks
+        load.queued_tokens = sum(request.pending for request in scheduler.requests if not request.remote)
+        return load
+
+    async def Generate(self, request: pb.GenerateRequest, context: "Context[pb.GenerateRequest, pb.GenerateReply]") -> None:
+        try:
+            generation, report = self._accept(request), pb.Report(decode_worker=self._peer.id)
+            if request.pairing.HasField("fallback"):
+                self._fall_back(UnavailableError(request.pairing.fallback), report)
+            self._batcher.add(generation)
+            self._changed()
+            try:
+                await generation.admitted.wait()
+                if generation.remote and (audit := await self._fetch(request, generation, report)):
+                    await context.write(pb.GenerateReply(audit=audit))
+                reason = None
+                while reason is None:
+                    if isinstance(output := await generation.outputs.get(), DisaggError):
+                        raise output
+                    choice, reason = output
+                    report.recomputed_tokens, report.preemptions = generation.recomputed, generation.preemptions
+                    await context.write(pb.GenerateReply(token=_encode_token(choice, reason, report, request.audit)))
+            finally:
+                self._batcher.remove(generation)
+                self._changed()
+        except DisaggError as error:
+            await context.write(pb.GenerateReply(failure=wire.encode_failure(error)))
+
+    def _accept(self, request: pb.GenerateRequest) -> Generation:
+        tokens, sampling, pairing = list(request.tokens), request.sampling, request.pairing
+        if pairing.decode.incarnation != self._peer.incarnation:
+            raise PeerLostError(f"{self._peer.id} has restarted since the request was paired")
+        self._engine.check_request(tokens, max(1, sampling.max_tokens), request.audit)
+        if not (0 <= sampling.temperature < math.inf and 0 <= sampling.top_p <= 1 and sampling.logprobs >= 0):
+            raise RequestError("temperature, top_p or logprobs is out of range.")
+        if (remote := pairing.HasField("prefill")) and pairing.ticket.cut != len(tokens) - 1:
+            wanted = f"{len(tokens) - 1}, which leaves decode the prompt's last token"
+            raise ContractError(Violation.END_MISMATCH, "the ticket's cut", pairing.ticket.cut, wanted)
+        seed = sampling.seed if sampling.HasField("seed") else None
+        return Generation(
+            tokens,
+            Table(root_hash(request.cache_salt)),
+            remote,
+            sampler=Sampler(sampling.temperature, sampling.top_p or 1.0, seed, sampling.logprobs),
+            prompt_tokens=len(tokens),
+            max_length=len(tokens) + sampling.max_tokens if sampling.max_tokens > 0 else self._engine.max_tokens,
+            stop_tokens=frozenset() if sampling.ignore_eos else self._engine.model.eos,
+        )
+
+    async def _fetch(self, request: pb.GenerateRequest, generation: Generation, report: pb.Report) -> pb.Audit | None:
+        """Run the handoff, and start the generation from what it brought or, failing that, from nothing."""
+        prefill, ticket = request.pairing.prefill, wire.decode_ticket(request.pairing.ticket)
+        report.handoff_id, report.prefill_worker = ticket.handoff_id, prefill.id
+        piece = Slice.of(self._engine.layout, request.tokens, generation.table.blocks, cut=ticket.cut, salt=request.cache_salt)
+        receive = self._engine.agent.receive(ticket, piece, prefill.transfer_addresses)
+        call = asyncio.create_task(self._call_prefill(request))
+        try:
+            try:
+                receipt = await _commit(receive, call)
+            except HandoffError as error:
+                log.warning("handoff %r from %r failed: %s", ticket.handoff_id, prefill.id, error)
+                self._fall_back(error, report)
+                self._batcher.start(generation, 0)
+                return None
+            self._batcher.start(generation, ticket.cut)
+            values = self._engine.cache.read(generation.table) if request.audit else {}  # before any step can begin
+            _fill_report(report, receipt)
+            await asyncio.wait([call], timeout=self._transfer.stall_timeout)
+            reply = call.result() if call.done() else pb.PrefillReply()
+        finally:
+            call.cancel()
+        report.prefill_cached_tokens = reply.cached_tokens
+        if not request.audit:
+            return None
+        floats = {name: tensor.float().numpy().tobytes() for name, tensor in values.items()}
+        return pb.Audit(prefill_digest=reply.audit_digest, decode_digest=digest(values), values=floats)
+
+    async def _call_prefill(self, request: pb.GenerateRequest) -> pb.PrefillReply:
+        prefill = request.pairing.prefill
+        message = pb.PrefillRequest(
+            ticket=request.pairing.ticket,
+            incarnation=prefill.incarnation,
+            tokens=request.tokens,
+            cache_salt=request.cache_salt,
+            audit=request.audit,
+        )
+        try:
+            reply: pb.PrefillReply = await service.PrefillStub(self._channels.to(prefill.address)).Prefill(message)
+        except grpc.RpcError as error:
+            lost = PeerLostError(f"{prefill.id} was lost: {rpc.describe(error)}")
+            return pb.PrefillReply(failure=wire.encode_failure(lost))
+        return reply
+
+    def _fall_back(self, error: DisaggError, report: pb.Report) -> None:
+        if isinstance(error, ContractError) or self._transfer.on_failure == "fail":
+            raise error
+        report.fallback = str(error)
+        self._fallbacks += 1
+
+
+async def _commit(receive: Receive, call: "asyncio.Task[pb.PrefillReply]") -> Receipt:
+    """Wait for the commit, or for either side to fail. However this ends, nothing is writing the blocks afterwards."""
+    landing = asyncio.ensure_future(receive)
+    try:
+        await asyncio.wait([landing, call], return_when=asyncio.FIRST_COMPLETED)
+        if call.done() and call.result().HasField("failure") and receive.cancel():
+            raise wire.decode_failure(call.result().failure)
+        return await receive
+    finally:
+        landing.add_done_callback(lambda done: done.cancelled() or done.exception())  # reported through `receive`
+        await fence(receive)
+
+
+def _fill_report(report: pb.Report, receipt: Receipt) -> None:
+    report.transport, report.kv_bytes, report.state_bytes = receipt.transport, receipt.kv_bytes, receipt.state_bytes
+    report.prefill_ms, report.transfer_ms = round(receipt.waited * 1e3, 3), round(receipt.elapsed * 1e3, 3)
+
+
+def _encode_token(choice: Choice, reason: str | None, report: pb.Report, audit: bool) -> pb.Token:
+    return pb.Token(
+        id=choice.token,
+        logprob=choice.logprob,
+        top=[pb.Logprob(token=token, logprob=logprob) for token, logprob in choice.top],
+        finish_reason=reason,
+        report=report,
+        audit_logits=choice.logits.numpy().tobytes() if audit else None,
+    )

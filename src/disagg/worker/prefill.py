@@ -1,0 +1,90 @@
+"""A prefill worker: computes one prompt at a time, in chunks, and sends each chunk while it computes the next."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+import grpc
+
+from disagg import wire
+from disagg.cache.paged import Table, digest
+from disagg.cache.pin import BlockPin
+from disagg.contract.slices import Slice, Ticket
+from disagg.contract.tokens import root_hash
+from disagg.errors import DisaggError, PeerLostError
+from disagg.transfer.send import Send
+from disagg.v1 import coordinator_pb2
+from disagg.v1 import worker_pb2 as pb
+from disagg.v1 import worker_pb2_grpc as service
+from disagg.worker.engine import Engine, fence
+
+
+class PrefillService(service.PrefillServicer):
+    def __init__(self, engine: Engine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
+        self._engine, self._peer, self._changed = engine, peer, changed
+        self._cache, self._config = engine.cache, engine.config.prefill
+        self._cuts: dict[Table, int] = {}  # of every request here, queued or not
+        self._places = asyncio.Semaphore(self._config.max_requests)
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    def attach(self, server: grpc.aio.Server) -> None:
+        service.add_PrefillServicer_to_server(self, server)
+
+    async def run(self) -> None:
+        """All work is done within calls."""
+
+    def load(self) -> coordinator_pb2.Load:
+        load = self._engine.load()
+        load.requests = len(self._cuts)
+        load.queued_tokens = sum(cut - table.computed for table, cut in self._cuts.items())
+        return load
+
+    async def Prefill(self, request: pb.PrefillRequest, context: object) -> pb.PrefillReply:
+        ticket, table = wire.decode_ticket(request.ticket), Table(root_hash(request.cache_salt))
+        self._cuts[table] = ticket.cut
+        self._changed()
+        try:
+            if request.incarnation != self._peer.incarnation:
+                raise PeerLostError(f"{self._peer.id} has restarted since the ticket was minted, so it is stale")
+            self._engine.check_request(request.tokens[: ticket.cut], 0, request.audit)
+            async with self._places:
+                await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
+            return pb.PrefillReply(audit_digest=digest(self._cache.read(table)) if request.audit else None)
+        except DisaggError as error:
+            return pb.PrefillReply(failure=wire.encode_failure(error))
+        finally:
+            self._cache.release(table)
+            del self._cuts[table]
+            self._freed.set()
+            self._changed()
+
+    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int], salt: str) -> None:
+        """However this ends, nothing is using the table's blocks afterwards."""
+        send = None
+        try:
+            async with self._turn:
+                await self._claim(table, ticket.cut, ticket.cut)
+                piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=salt)
+                pin = BlockPin(self._cache, piece, table.root, tokens)
+                send = self._engine.agent.send(ticket, piece, computed=0, pin=pin)
+                await self._compute(send, table, tokens)
+            await send
+        finally:
+            if send is not None:
+                await fence(send)
+
+    async def _compute(self, send: Send, table: Table, tokens: list[int]) -> None:
+        cut = send.ticket.cut
+        while (start := table.computed) < cut and not send.done():
+            stop = min(cut, start + self._config.chunk_tokens)
+            await self._claim(table, start, stop)
+            await self._engine.compute(functools.partial(self._engine.runner.step, [table], [tokens[start:stop]]))
+            self._cache.advance(table, tokens, stop)
+            send.advance(stop, last=stop == cut)
+
+    async def _claim(self, table: Table, start: int, stop: int) -> None:
+        """Only the request whose turn it is waits here, and the others' blocks come back without a turn."""
+        while not self._cache.claim(table, start, stop):
+            self._freed.clear()
+            await self._freed.wait()
