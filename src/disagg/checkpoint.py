@@ -29,14 +29,16 @@ class Checkpoint:
             raise _bad_model(f"{model.name} has no readable config.json: {error}") from None
         # Two workers' caches can differ wherever these do.
         self.settings = {
-            f"config.{key}": json.dumps(value, sort_keys=True) for key, value in config.items() if key not in _IRRELEVANT
+            f"config.{key}": json.dumps(value, sort_keys=True)
+            for key, value in config.items()
+            if key not in _IRRELEVANT
         }
         if weights and not self._weight_files():
             raise _bad_model(f"{model.name} has no .safetensors weights.")
 
     @property
     def config_digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(json.dumps(self.settings, sort_keys=True))
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.settings, sort_keys=True).encode())
 
     def weights_digest(self) -> str:
         """Of their bytes, so that two copies of a checkpoint pair and two fine-tunes of one do not."""
@@ -83,7 +85,7 @@ def _random_model(architecture: str) -> Path:
     if not architecture.isidentifier():
         raise _bad_model(f'"{architecture}" is not the name of an architecture. Write it like random:kimi_linear.')
     if not folder.is_dir():  # in a child, since making it takes torch
-        command = [sys.executable, "-m", "disagg", "random-model", architecture, str(folder)]
+        command = [sys.executable, "-P", "-m", "disagg", "random-model", architecture, str(folder)]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if not folder.is_dir():  # another process may have made it first
             raise _bad_model(child.stderr.strip().rpartition("\n")[2])

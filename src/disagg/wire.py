@@ -40,7 +40,9 @@ def decode_layout(message: pb.Layout) -> Layout:
 
     try:
         groups = [group(spec) for spec in message.groups]
-        return Layout(message.weights, groups, message.settings, message.tensor_parallel, message.stages, message.replica)
+        return Layout(
+            message.weights, groups, message.settings, message.tensor_parallel, message.stages, message.replica
+        )
     except errors.ConfigError as error:
         raise ContractError(Violation.GEOMETRY_MISMATCH, "the layout", f"malformed ({error})", "sound") from None
 

@@ -95,7 +95,7 @@ class PagedCache:
         table.blocks, table.computed, table.hashes = {}, 0, []
 
     def read(self, table: Table) -> dict[str, torch.Tensor]:
-        """A copy of all that the next token will use, by "group.tensor": [layer, token, head, ...] or [layer, head, ...]."""
+        """A copy of all that the next token will use, by "group.tensor": [layer, token (if paged), head, ...]."""
         return {
             f"{group.name}.{name}": self._gather(group, tensor, table)
             for group in self.layout.groups

@@ -95,14 +95,18 @@ def _validate(data: Any, file: str | None, origins: dict[str, str]) -> Loaded:
     except ValidationError as error:
         lines: dict[str, str] = {}
         for details in error.errors():
-            key = ".".join(str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key")
+            key = ".".join(
+                str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key"
+            )
             lines.setdefault(key, f"{origins.get(key, file)}: {key or 'the top level'}: {_explain(key, details)}")
         raise ConfigError("\n".join(lines.values())) from None
 
 
 def _explain(key: str, details: ErrorDetails) -> str:
     value = details["input"]
-    shown = "nothing" if value is None else f"a {type(value).__name__}" if isinstance(value, list | dict) else f'"{value}"'
+    shown = (
+        "nothing" if value is None else f"a {type(value).__name__}" if isinstance(value, list | dict) else f'"{value}"'
+    )
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
             return f"no such key. {_suggest(key)}"

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from disagg.config.values import Address, AnyCase, Count, Duration, Size
 
 Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 
 class Section(BaseModel):
@@ -20,7 +21,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face name, a checkpoint folder, or `random:ARCHITECTURE` for a tiny model with seeded random weights."""
+    """A Hugging Face name, a checkpoint folder, or `random:ARCHITECTURE` for a tiny model with random weights."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
@@ -47,7 +48,7 @@ class PoolConfig(Section):
     block_size: Annotated[Count, Field(ge=1, le=65536)] = 16
     """Tokens in a block."""
     cache_size: Size = 512 * 2**20
-    """Memory for each worker's blocks and state slots. If it is less than the model's context needs, it sets the length limit."""
+    """Memory for each worker's blocks and slots. Too little for the model's context lowers the length limit."""
     chunk_tokens: Annotated[Count, Field(ge=1)] = 512
     """The most prompt tokens computed in one step. A chunk's blocks travel while the next is computed."""
     max_requests: Annotated[Count, Field(ge=1, le=65536)] = 64
@@ -55,7 +56,7 @@ class PoolConfig(Section):
     threads: Annotated[Count, Field(ge=1, le=4096)] | None = None
     """Compute threads in each worker. By default the cores are divided among all workers."""
     address: Address = "127.0.0.1:0"
-    """Where a worker listens; others must be able to reach it there. Port 0 is any free one; otherwise `disagg up` counts up from it."""
+    """Where a worker listens and is reached. Port 0 is any free one; from another, `disagg up` counts up."""
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -80,7 +81,7 @@ class TransferConfig(Section):
     checksum: bool = True
     """Whether to check the bytes end to end. They are checked if either side asks."""
     queue_timeout: Duration = 300.0
-    """How long a source waits for the other half of a handoff: for its engine to take the request up, or for a receiver."""
+    """How long a handoff may wait for a prefill worker to take it up, or for a destination to ask for it."""
     stall_timeout: Duration = 10.0
     """How long a peer may show no sign of life. A long prefill is not a stall."""
     on_failure: Annotated[Literal["recompute", "fail"], AnyCase] = "recompute"
@@ -89,7 +90,7 @@ class TransferConfig(Section):
 
 class RoutingConfig(Section):
     policy: Annotated[Literal["kv_aware", "least_loaded", "round_robin"], AnyCase] = "kv_aware"
-    """How workers are picked. There is no index of cached prefixes, so `kv_aware` ranks by load, as `least_loaded` does."""
+    """How workers are picked. With no index of cached prefixes, `kv_aware` ranks by load as `least_loaded` does."""
     local_prefill_tokens: Annotated[Count, Field(ge=0)] = 0
     """A prompt of at most this many tokens is computed by its decode worker, with no handoff."""
 

@@ -116,7 +116,9 @@ def _check_ids(cut: int, side: Side) -> None:
     for field, group in side.lists():
         blocks = side.piece.blocks[group.name]
         if len(outside := blocks[(blocks < 0) | (blocks >= group.blocks)]):
-            raise ContractError(Violation.BAD_BLOCK_ID, f"an id in {field}", outside[0], f"from 0 to {group.blocks - 1}")
+            raise ContractError(
+                Violation.BAD_BLOCK_ID, f"an id in {field}", outside[0], f"from 0 to {group.blocks - 1}"
+            )
 
 
 def _check_duplicates(cut: int, side: Side) -> None:
@@ -156,7 +158,10 @@ def _check_write_from(cut: int, side: Side) -> None:
 def _check_coverage(route: Route, group: Group, source: Slice, destination: Slice) -> None:
     needed, held = needed_tokens(route, group, destination), source.span(route.source.group(group.name))
     if needed and needed.start not in held.overlap(destination.span(group)):
-        found, wanted = f"[{held.start}, {source.cut})", f"at least [{needed.start}, {needed.stop}), as the destination needs"
+        found, wanted = (
+            f"[{held.start}, {source.cut})",
+            f"at least [{needed.start}, {needed.stop}), as the destination needs",
+        )
         raise ContractError(Violation.COVERAGE_GAP, f"the source's token range for {group.name}", found, wanted)
 
 

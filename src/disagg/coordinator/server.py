@@ -86,7 +86,9 @@ class CoordinatorService(service.CoordinatorServicer):
         members = sorted(registry.members.values(), key=lambda member: (member.worker.role, len(member.id), member.id))
         alone_will_do = self._transfer.on_failure == "recompute"
         return pb.StatusReply(
-            workers=[pb.WorkerStatus(worker=m.worker, state="ready" if m.ready else "lost", load=m.load) for m in members],
+            workers=[
+                pb.WorkerStatus(worker=m.worker, state="ready" if m.ready else "lost", load=m.load) for m in members
+            ],
             mismatches=[
                 pb.Mismatch(prefill=prefill.id, decode=decode.id, failure=wire.encode_failure(error))
                 for prefill, decode, error in registry.mismatches()

@@ -43,10 +43,15 @@ class Model:
         _hush()
         with refusing(checkpoint, "could not be loaded as a causal language model"):
             module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, dtype=getattr(torch, checkpoint.dtype), trust_remote_code=False, output_loading_info=True
+                checkpoint.folder,
+                dtype=getattr(torch, checkpoint.dtype),
+                trust_remote_code=False,
+                output_loading_info=True,
             )
         if missing := sorted(report["missing_keys"]):  # transformers would make them up, differently in each worker
-            raise SettingError("model.name", f"{checkpoint.name} lacks {len(missing)} weights, {missing[0]} among them.")
+            raise SettingError(
+                "model.name", f"{checkpoint.name} lacks {len(missing)} weights, {missing[0]} among them."
+            )
         return cls(module)
 
     @classmethod

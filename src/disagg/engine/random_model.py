@@ -33,7 +33,13 @@ _BASE = {
     "eos_token_id": 256,
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
 _WINDOW = {"sliding_window": 40, "head_dim": 16}
 _DELTA_NET = {
     "head_dim": 16,

@@ -112,7 +112,9 @@ class Handoff(ABC):
             if not isinstance(error, HandoffError):
                 log.exception("handoff %r failed", self.ticket.handoff_id)
             with self._lock:
-                self._fail(error if isinstance(error, HandoffError) else HandoffError(f"{type(error).__name__}: {error}"))
+                self._fail(
+                    error if isinstance(error, HandoffError) else HandoffError(f"{type(error).__name__}: {error}")
+                )
 
     def _abort_if_fenced(self) -> None:
         if self._state is State.DRAINING and not self._streams:

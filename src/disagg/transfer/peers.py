@@ -123,7 +123,10 @@ class Peers(service.TransferServicer):
         )
 
     def _add(
-        self, channel: Channel, greetings: tuple[pb.Hello, pb.Hello], accept: Callable[[Stream, bytes], Owner | None] | None
+        self,
+        channel: Channel,
+        greetings: tuple[pb.Hello, pb.Hello],
+        accept: Callable[[Stream, bytes], Owner | None] | None,
     ) -> Link:
         link = Link(self._memory, channel, greetings, self._lock, accept)
         with self._lock:

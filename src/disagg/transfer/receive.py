@@ -28,7 +28,9 @@ class Claims:
     def take(self, piece: Slice) -> None:
         for group, blocks in piece.blocks.items():
             if len(taken := blocks[self._taken[group][blocks]]):
-                raise ContractError(Violation.DUPLICATE_BLOCK, f"the count of handoffs into {group} block {taken[0]}", 2, 1)
+                raise ContractError(
+                    Violation.DUPLICATE_BLOCK, f"the count of handoffs into {group} block {taken[0]}", 2, 1
+                )
         for group, blocks in piece.blocks.items():
             self._taken[group][blocks] = True
 
@@ -60,7 +62,9 @@ class Receive(Handoff):
         def dial_writers(first: list[Link]) -> None:
             route = first[0].route
             if len(sources) != route.source.ranks:
-                raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", len(sources), route.source.ranks)
+                raise ContractError(
+                    Violation.GEOMETRY_MISMATCH, "the number of sources", len(sources), route.source.ranks
+                )
             ranks = [lane.source_rank for lane in route.lanes if lane.destination_rank == self._memory.rank]
             self._when_linked([dial(sources[rank]) for rank in ranks], lambda links: self._post(first[0], ranks, links))
 

@@ -34,7 +34,9 @@ class Send(Handoff):
     # ...and this when the handoff is approved.
     _manifest: Manifest
 
-    def __init__(self, ticket: Ticket, lock: threading.RLock, control: Control | None, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, ticket: Ticket, lock: threading.RLock, control: Control | None, clock: Callable[[], float]
+    ) -> None:
         super().__init__(ticket, lock)
         self._control, self._clock = control, clock
         self._created_at = self._asked_at = self._computed_at = clock()

@@ -2,8 +2,8 @@
 
 from typing import NewType
 
-from numpy.typing import NDArray
 from numpy import uint64
+from numpy.typing import NDArray
 
 Context = NewType("Context", object)
 Handle = NewType("Handle", object)

@@ -78,5 +78,7 @@ class _Probe(Listener):
 
 def _unavailable(path: str, why: str) -> SettingError:
     limits = [f"{name}={os.environ[name]}" for name in ("UCX_TLS", "UCX_NET_DEVICES") if name in os.environ]
-    remedy = f"The environment sets {' and '.join(limits)}." if limits else "With path: auto, UCX takes the best it has."
+    remedy = (
+        f"The environment sets {' and '.join(limits)}." if limits else "With path: auto, UCX takes the best it has."
+    )
     return SettingError("transfer.path", f"{path} is not to be had here: {why}. {remedy}")

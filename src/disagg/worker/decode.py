@@ -15,6 +15,7 @@ from disagg.engine.sampling import Choice, Sampler
 from disagg.errors import (
     ContractError,
     DisaggError,
+    HandoffCancelledError,
     HandoffError,
     PeerLostError,
     RequestError,
@@ -52,11 +53,17 @@ class DecodeService(service.DecodeServicer):
 
     def load(self) -> coordinator_pb2.Load:
         load, scheduler = self._engine.load(), self._batcher.scheduler
-        load.requests, load.preemptions, load.fallbacks = len(scheduler.requests), scheduler.preemptions, self._fallbacks
+        load.requests, load.preemptions, load.fallbacks = (
+            len(scheduler.requests),
+            scheduler.preemptions,
+            self._fallbacks,
+        )
         load.queued_tokens = sum(request.pending for request in scheduler.requests if not request.remote)
         return load
 
-    async def Generate(self, request: pb.GenerateRequest, context: "Context[pb.GenerateRequest, pb.GenerateReply]") -> None:
+    async def Generate(
+        self, request: pb.GenerateRequest, context: "Context[pb.GenerateRequest, pb.GenerateReply]"
+    ) -> None:
         try:
             generation, report = self._accept(request), pb.Report(decode_worker=self._peer.id)
             if request.pairing.HasField("fallback"):
@@ -105,7 +112,9 @@ class DecodeService(service.DecodeServicer):
         """Run the handoff, and start the generation from what it brought or, failing that, from nothing."""
         prefill, ticket = request.pairing.prefill, wire.decode_ticket(request.pairing.ticket)
         report.handoff_id, report.prefill_worker = ticket.handoff_id, prefill.id
-        piece = Slice.of(self._engine.layout, request.tokens, generation.table.blocks, cut=ticket.cut, salt=request.cache_salt)
+        piece = Slice.of(
+            self._engine.layout, request.tokens, generation.table.blocks, cut=ticket.cut, salt=request.cache_salt
+        )
         receive = self._engine.agent.receive(ticket, piece, prefill.transfer_addresses)
         call = asyncio.create_task(self._call_prefill(request))
         try:
@@ -157,8 +166,11 @@ async def _commit(receive: Receive, call: "asyncio.Task[pb.PrefillReply]") -> Re
     landing = asyncio.ensure_future(receive)
     try:
         await asyncio.wait([landing, call], return_when=asyncio.FIRST_COMPLETED)
-        if call.done() and call.result().HasField("failure") and receive.cancel():
-            raise wire.decode_failure(call.result().failure)
+        if call.done() and call.result().HasField("failure"):
+            error = wire.decode_failure(call.result().failure)
+            # A source reports a cancel when this side has stopped it, in which case `receive` knows the real cause.
+            if not isinstance(error, HandoffCancelledError) and receive.cancel():
+                raise error
         return await receive
     finally:
         landing.add_done_callback(lambda done: done.cancelled() or done.exception())  # reported through `receive`

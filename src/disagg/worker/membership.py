@@ -34,7 +34,9 @@ class Membership:
                 try:
                     reply = await stub.Register(worker, timeout=_REGISTER_SECONDS)
                     if reply.HasField("refusal"):
-                        raise ConfigError(f"the coordinator at {self._coordinator} refused this worker: {reply.refusal}")
+                        raise ConfigError(
+                            f"the coordinator at {self._coordinator} refused this worker: {reply.refusal}"
+                        )
                     log.info("registered with the coordinator at %s", self._coordinator)
                     warned = False
                     await stub.Heartbeat(self._beats(worker.peer, load, reply.heartbeat_interval))

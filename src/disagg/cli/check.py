@@ -1,0 +1,52 @@
+"""`disagg check`."""
+
+from disagg import rpc
+from disagg.checkpoint import Checkpoint
+from disagg.cli.cluster import addresses
+from disagg.cli.output import console, print_json, print_table
+from disagg.config.loading import Loaded
+from disagg.config.schema import ROLES
+from disagg.config.values import format_size
+from disagg.errors import SettingError
+
+
+def run_check(loaded: Loaded, as_json: bool) -> None:
+    config, notices = loaded.config, console(progress=True)
+    checkpoint = Checkpoint(config.model, weights=False)
+
+    from disagg.transport.fabric import Fabric
+
+    Fabric(config.transfer.path, loopback=True)
+
+    from disagg.engine.probe import plan_cache
+
+    plans = {role: plan_cache(checkpoint, config.pool(role), role) for role in ROLES}
+    for role, plan in plans.items():
+        if notice := plan.notice(role):
+            notices.print(f"Note: {notice}")
+    for _, address, key in addresses(config):
+        try:
+            rpc.bind(address, key).close()
+        except SettingError as error:  # no fault of the file: its cluster may be running, or meant for another host
+            notices.print(f"Note: {loaded.describe(error)}")
+
+    if as_json:
+        print_json(config.model_dump(mode="json"))
+        return
+    print_table(
+        ("pool", "workers", "group", "layers", "blocks or slots", "each", "longest request"),
+        (
+            (
+                role,
+                config.pool(role).workers,
+                group.name,
+                len(group.layers),
+                group.blocks,
+                format_size(plan.layout.block_bytes(group)),
+                f"{plan.max_tokens} tokens",
+            )
+            for role, plan in plans.items()
+            for group in plan.layout.groups
+        ),
+    )
+    print(f"\n{loaded.file or 'The default config'} is good.")

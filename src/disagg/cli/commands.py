@@ -1,0 +1,171 @@
+"""Every command's arguments, and its exit code: 0 for success, 1 for a failed check or run, 2 for bad input.
+
+Each command imports its work only when it runs, so that `--help` answers at once.
+"""
+
+import contextlib
+import enum
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from disagg.errors import ConfigError, DisaggError, SettingError
+
+if TYPE_CHECKING:
+    from disagg.config.loading import Loaded
+
+app = typer.Typer(
+    help="Disaggregated LLM serving, with every KV handoff checked.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_ALONE = "One process at a time"
+
+ConfigFile = Annotated[
+    Path | None, typer.Argument(metavar="[CONFIG]", help="A YAML file. Without one, every key has its default.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Overrides coordinator.address.")]
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, overriding the config.")]
+WorkerId = Annotated[str | None, typer.Option("--id", help="Its name in replies and status. By default a random one.")]
+Launched = Annotated[bool, typer.Option("--launched", hidden=True)]  # by `disagg up`; see cli/process.py
+
+
+@contextlib.contextmanager
+def _configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[str, str | None]) -> Iterator["Loaded"]:
+    """The config with `flags` (each a key and its value) applied. Errors inside become a message and an exit code."""
+    from disagg.config.loading import Loaded, load_config
+
+    loaded = Loaded()
+    try:
+        loaded = Loaded.model_validate_json(sys.stdin.readline()) if launched else load_config(path)
+        for flag, (key, value) in flags.items():
+            if value is not None:
+                loaded = loaded.override({key: value}, f"--{flag}")
+        yield loaded
+    except DisaggError as error:
+        message = loaded.describe(error) if isinstance(error, SettingError) else str(error)
+        print(message, file=sys.stdout if launched else sys.stderr)
+        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
+
+
+@app.command()
+def up(config: ConfigFile = None) -> None:
+    """Start the coordinator, both pools and the gateway, and serve until Ctrl-C."""
+    from disagg.cli.up import run_up
+
+    with _configured(config) as loaded:
+        run_up(loaded)
+
+
+@app.command()
+def verify(config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Start the pools, and check that prompts around every block edge come out as they do in one process."""
+    from disagg.cli.verify import run_verify
+
+    with _configured(config) as loaded:
+        passed = run_verify(loaded, as_json)
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def status(config: ConfigFile = None, coordinator: Coordinator = None, as_json: AsJson = False) -> None:
+    """Show a running cluster's workers, their blocks and the paths in use."""
+    from disagg.cli.status import run_status
+
+    with _configured(config, coordinator=("coordinator.address", coordinator)) as loaded:
+        healthy = run_status(loaded.config, as_json)
+    raise typer.Exit(0 if healthy else 1)
+
+
+@app.command()
+def check(config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Check a config against its model and this machine, without loading weights. --json prints it resolved."""
+    from disagg.cli.check import run_check
+
+    with _configured(config) as loaded:
+        run_check(loaded, as_json)
+
+
+class Shape(enum.StrEnum):
+    scattered = "scattered"
+    block_major = "block-major"
+    small = "small"
+    tiny = "tiny"
+
+
+@app.command()
+def bench(
+    config: ConfigFile = None,
+    shape: Annotated[Shape, typer.Option(help="How the bytes lie in the pools.")] = Shape.scattered,
+    path: Annotated[str | None, typer.Option(help="auto, shm or tcp. Overrides transfer.path.")] = None,
+    checksum: Annotated[
+        bool | None, typer.Option("--checksum/--no-checksum", help="Overrides transfer.checksum.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=10_000, help="Timed handoffs, after one to warm up.")] = 15,
+    as_json: AsJson = False,
+) -> None:
+    """Time whole handoffs between two processes, beside a memcpy of the same pieces."""
+    from disagg.cli.bench import run_bench
+
+    checksum_text = None if checksum is None else str(checksum)
+    with _configured(config, path=("transfer.path", path), checksum=("transfer.checksum", checksum_text)) as loaded:
+        exact = run_bench(loaded.config.transfer, shape.value, repeats, as_json)
+    raise typer.Exit(0 if exact else 1)
+
+
+@app.command()
+def random_model(
+    architecture: Annotated[str, typer.Argument(help="A transformers model type, such as kimi_linear.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder.")],
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
+) -> None:
+    """Write a tiny checkpoint with seeded random weights, for testing."""
+    from disagg.engine.random_model import write_random_model
+
+    with _configured(None):
+        write_random_model(architecture, folder, seed)
+    print(f"Wrote a {architecture} checkpoint with random weights to {folder}.")
+
+
+@app.command("coordinator", rich_help_panel=_ALONE)
+def coordinator_process(config: ConfigFile = None, address: Listen = None, launched: Launched = False) -> None:
+    """Run the coordinator."""
+    from disagg.cli.process import run_coordinator
+
+    with _configured(config, launched=launched, address=("coordinator.address", address)) as loaded:
+        run_coordinator(loaded.config, launched)
+
+
+@app.command("prefill", rich_help_panel=_ALONE, help="Run one prefill worker.")
+@app.command("decode", rich_help_panel=_ALONE, help="Run one decode worker.")
+def worker_process(
+    context: typer.Context,
+    config: ConfigFile = None,
+    coordinator: Coordinator = None,
+    address: Listen = None,
+    worker_id: WorkerId = None,
+    launched: Launched = False,
+) -> None:
+    from disagg.cli.process import run_worker
+
+    flags = {"coordinator": ("coordinator.address", coordinator), "address": (f"{context.info_name}.address", address)}
+    with _configured(config, launched=launched, **flags) as loaded:
+        run_worker(loaded.config, "prefill" if context.info_name == "prefill" else "decode", worker_id, launched)
+
+
+@app.command("gateway", rich_help_panel=_ALONE)
+def gateway_process(
+    config: ConfigFile = None, coordinator: Coordinator = None, address: Listen = None, launched: Launched = False
+) -> None:
+    """Run the OpenAI-compatible gateway."""
+    from disagg.cli.process import run_gateway
+
+    flags = {"coordinator": ("coordinator.address", coordinator), "address": ("gateway.address", address)}
+    with _configured(config, launched=launched, **flags) as loaded:
+        run_gateway(loaded.config, launched)

@@ -1,0 +1,28 @@
+"""How commands print: results to stdout, progress to stderr, and never with names read as markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def console(*, progress: bool = False) -> Console:
+    plain = Console(stderr=progress, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not plain.is_terminal:
+        plain.width = 200
+    return plain
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console().print(table, soft_wrap=False)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))

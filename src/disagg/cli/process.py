@@ -1,0 +1,70 @@
+"""Runs one of a cluster's processes until SIGINT or SIGTERM.
+
+A process that `disagg up` has launched reads its config from the first line of stdin, and prints a fatal error to
+stdout for the launcher to show once. It stops when stdin closes, so it cannot outlive a launcher that was killed.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Coroutine
+from typing import Any
+
+from disagg import rpc
+from disagg.config.schema import Config, Role
+
+
+def run_coordinator(config: Config, launched: bool) -> None:
+    _prepare("coordinator", launched)
+    from disagg.coordinator.server import serve_coordinator
+
+    asyncio.run(_until_signalled(serve_coordinator(config)))
+
+
+def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> None:
+    _prepare(name or role, launched)
+    rpc.bind(config.pool(role).address, f"{role}.address").close()  # a busy port is better found before the model loads
+    logging.getLogger(__name__).info("loading %s", config.model.name)
+    from disagg.worker.engine import Engine
+    from disagg.worker.server import serve_worker
+
+    asyncio.run(_until_signalled(serve_worker(Engine(config, role), role, name)))
+
+
+def run_gateway(config: Config, launched: bool) -> None:
+    _prepare("gateway", launched)
+    # For its tokenizers, transformers would import torch: seconds and hundreds of megabytes. This hides it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from disagg.gateway.server import serve_gateway
+
+    asyncio.run(_until_signalled(serve_gateway(config)))
+
+
+def _prepare(name: str, launched: bool) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("disagg").setLevel(logging.WARNING if launched else logging.INFO)
+    if launched:
+        threading.Thread(target=_stop_with_launcher, name="disagg-launcher", daemon=True).start()
+
+
+def _stop_with_launcher() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+async def _until_signalled(serving: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(serving)
+
+    def stop() -> None:
+        if not task.cancelling():  # a second cancel would cut the shutdown short
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task

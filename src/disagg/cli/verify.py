@@ -1,0 +1,179 @@
+"""`disagg verify`: the operator's integration test."""
+
+import asyncio
+import dataclasses
+import itertools
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from disagg import wire
+from disagg.cli.cluster import Cluster, interruptible
+from disagg.cli.output import console, print_json, print_table
+from disagg.cli.status import fetch_status
+from disagg.config.loading import Loaded
+from disagg.config.schema import ROLES, Config
+from disagg.config.values import format_size, join_address, split_address
+from disagg.contract.layout import Layout
+from disagg.errors import DisaggError
+from disagg.gateway.backend import Backend
+from disagg.v1 import contract_pb2, coordinator_pb2
+from disagg.v1 import worker_pb2 as pb
+
+NEW_TOKENS = 6
+MAX_AUDIT_BYTES = 96 * 2**20  # of one prompt's cache; as float32 it must fit in a gRPC message
+
+
+@dataclass
+class Case:
+    prompt: list[int]
+    pairing: coordinator_pb2.Pairing
+    audit: pb.Audit | None = None
+    tokens: list[pb.Token] = field(default_factory=list)
+    error: str | None = None
+
+
+def run_verify(loaded: Loaded, as_json: bool) -> bool:
+    """It takes free ports, so it can run beside a cluster that is serving the same config."""
+    changes: dict[str, object] = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
+    for section in ("coordinator", "gateway", *ROLES):
+        changes[f"{section}.address"] = join_address(split_address(getattr(loaded.config, section).address)[0], 0)
+    progress = console(progress=True)
+    with interruptible(), Cluster(loaded.override(changes, "disagg verify"), progress) as cluster:
+        from disagg.engine.comparison import compare
+        from disagg.engine.model import Model
+
+        config, model = cluster.config, Model.load(cluster.checkpoint)
+        workers = [status.worker for status in fetch_status(config.coordinator.address).workers]
+        layout = wire.decode_layout(workers[-1].layout)
+        cases = _cases(config, workers, layout, model.vocab_size)
+        asyncio.run(_generate(config, cases, min(NEW_TOKENS, workers[-1].max_tokens - len(cases[-1].prompt)), progress))
+        checks = {"gateway_agrees": _gateway_agrees(cluster, cases[-1])}
+        loads = [status.load for status in fetch_status(config.coordinator.address).workers]
+        checks["nothing_in_use"] = not any(load.blocks_in_use or load.slots_in_use for load in loads)
+
+    rows = []
+    for case in _shown(cases, "running them in one process", progress):
+        row = _describe(case)
+        if case.error is None:
+            row |= dataclasses.asdict(
+                compare(model, layout, config.prefill.chunk_tokens, case.prompt, case.audit, case.tokens)
+            )
+            row["passed"] &= row["recomputed_tokens"] == 1
+        rows.append(row)
+    passed = all(checks.values()) and all(row["passed"] for row in rows)
+    if as_json:
+        print_json({"model": config.model.name, "passed": passed, **checks, "prompts": rows})
+    else:
+        _print_report(config, rows, checks, passed)
+    return passed
+
+
+def prompt_lengths(edges: Sequence[int], longest: int) -> list[int]:
+    """Lengths that put the prompt's end, or the cut one token before it, on each edge and on either side of it."""
+    return sorted({length for edge in (0, *edges) for length in range(edge - 1, edge + 3) if 1 <= length <= longest})
+
+
+def _cases(config: Config, workers: list[coordinator_pb2.Worker], layout: Layout, vocab_size: int) -> list[Case]:
+    """Every length once, and every pair of workers at least once."""
+    paged = [group for group in layout.groups if not group.is_state]
+    token_bytes = max(1, sum(layout.block_bytes(group) // group.block_size for group in paged))
+    longest = min(MAX_AUDIT_BYTES // token_bytes, *(max(1, worker.max_tokens - NEW_TOKENS) for worker in workers))
+    edges = [config.pool(role).block_size * count for role in ROLES for count in (1, 2)] + [config.prefill.chunk_tokens]
+    edges += [group.window + extra for group in paged if group.window for extra in (0, group.block_size)]
+    lengths = prompt_lengths(edges, longest)
+    pools = (
+        [w.peer for w in workers if w.role == role]
+        for role in (coordinator_pb2.ROLE_PREFILL, coordinator_pb2.ROLE_DECODE)
+    )
+    pairs = list(itertools.product(*pools))
+    lengths = sorted(lengths + [lengths[len(lengths) // 2]] * (len(pairs) + 1 - len(lengths)))
+
+    cases, rng = [], random.Random(0)
+    for number, (length, (prefill, decode)) in enumerate(zip(lengths, itertools.cycle(pairs))):
+        ticket = contract_pb2.Ticket(handoff_id=f"verify-{number}", cut=length - 1)
+        handoff: dict[str, Any] = {"prefill": prefill, "ticket": ticket} if length > 1 else {}
+        cases.append(Case(rng.choices(range(vocab_size), k=length), coordinator_pb2.Pairing(decode=decode, **handoff)))
+    return cases
+
+
+def _shown(cases: list[Case], doing: str, progress: Console) -> Any:
+    progress.print(f"{len(cases)} prompts: {doing}")
+    return track(cases, "", console=progress, transient=True, disable=not progress.is_terminal)
+
+
+async def _generate(config: Config, cases: list[Case], new_tokens: int, progress: Console) -> None:
+    backend = Backend(config.coordinator.address, config.transfer.stall_timeout)
+    sampling = pb.Sampling(max_tokens=new_tokens, ignore_eos=True)
+    for case in _shown(cases, "running them disaggregated", progress):
+        try:
+            request = pb.GenerateRequest(pairing=case.pairing, tokens=case.prompt, sampling=sampling, audit=True)
+            async for reply in backend.generate(request):
+                if reply.HasField("audit"):
+                    case.audit = reply.audit
+                else:
+                    case.tokens.append(reply.token)
+        except DisaggError as error:
+            case.error = str(error)
+    await backend.close()
+
+
+def _gateway_agrees(cluster: Cluster, case: Case) -> bool:
+    """Whether a client gets, over HTTP, the tokens that were checked."""
+    body = {"prompt": case.prompt, "max_tokens": len(case.tokens), "temperature": 0}
+    try:
+        with cluster.gateway() as connection:
+            connection.request(
+                "POST", "/v1/completions", json.dumps(body | {"ignore_eos": True, "return_token_ids": True})
+            )
+            choices = json.load(connection.getresponse()).get("choices", [{}])
+    except OSError:
+        return False
+    return bool(choices[0].get("token_ids") == [token.id for token in case.tokens])
+
+
+def _describe(case: Case) -> dict[str, Any]:
+    report = case.tokens[-1].report if case.tokens else pb.Report()
+    return {
+        "prompt_tokens": len(case.prompt),
+        "prefill_worker": case.pairing.prefill.id or None,
+        "decode_worker": case.pairing.decode.id,
+        "transport": report.transport or None,
+        "kv_bytes": report.kv_bytes,
+        "state_bytes": report.state_bytes,
+        "recomputed_tokens": report.recomputed_tokens,
+        "error": case.error,
+        "passed": False,
+    }
+
+
+def _print_report(config: Config, rows: list[dict[str, Any]], checks: dict[str, bool], passed: bool) -> None:
+    def cell(value: bool | float | None) -> str:
+        return "-" if value is None else ("equal" if value else "DIFFER") if isinstance(value, bool) else f"{value:.0e}"
+
+    print_table(
+        ("prompt", "path", "moved", "bytes", "cache diff", "logit diff", "tokens", "result"),
+        (
+            (
+                row["prompt_tokens"],
+                row["transport"] or "-",
+                format_size(row["kv_bytes"] + row["state_bytes"]),
+                *(cell(row.get(key)) for key in ("bytes_equal", "cache_error", "logit_error", "tokens_equal")),
+                "ok" if row["passed"] else "FAILED",
+            )
+            for row in rows
+        ),
+    )
+    print()
+    for row in (row for row in rows if not row["passed"]):
+        cause = row["error"] or f"it differs, with {row['recomputed_tokens']} of its tokens run by decode"
+        print(f"The {row['prompt_tokens']}-token prompt, {row['prefill_worker']} to {row['decode_worker']}: {cause}.")
+    print(f"The gateway gives the same tokens: {'yes' if checks['gateway_agrees'] else 'NO'}.")
+    print(f"Every block and slot is free again: {'yes' if checks['nothing_in_use'] else 'NO'}.")
+    good = sum(row["passed"] for row in rows)
+    print(f"{'PASSED' if passed else 'FAILED'}: {good} of {len(rows)} prompts agree on {config.model.name}.")

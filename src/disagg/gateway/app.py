@@ -1,0 +1,180 @@
+"""The HTTP routes."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from disagg.checkpoint import Checkpoint
+from disagg.config.schema import ROLES, Config
+from disagg.errors import DisaggError, RequestError
+from disagg.gateway.backend import Backend
+from disagg.gateway.choices import Choices, Delta
+from disagg.gateway.metrics import Metrics
+from disagg.gateway.replies import ChatReply, CompletionReply, Json, Reply, describe_error, error_body
+from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
+from disagg.gateway.status import describe_status
+from disagg.gateway.text import TextStream, Tokenizer
+from disagg.v1 import coordinator_pb2, worker_pb2
+
+T = TypeVar("T")
+R = TypeVar("R", bound=GenerationRequest)
+
+
+class Gateway:
+    def __init__(self, config: Config) -> None:
+        checkpoint = Checkpoint(config.model, weights=False)
+        self._config, self._tokenizer, self._metrics = config, Tokenizer(checkpoint), Metrics()
+        self._model = coordinator_pb2.Model(name=config.model.name, config_digest=checkpoint.config_digest)
+        self._created, self._was_complete = int(time.time()), False
+        self.backend = Backend(config.coordinator.address, config.transfer.stall_timeout)
+
+        self.app = FastAPI(openapi_url=None)
+        self.app.post("/v1/completions")(self._completions)
+        self.app.post("/v1/chat/completions")(self._chat)
+        self.app.get("/v1/models")(self._models)
+        self.app.get("/health")(self._health)
+        self.app.get("/status")(self._status)
+        self.app.get("/metrics")(self._render_metrics)
+        self.app.exception_handler(DisaggError)(self._on_error)
+        self.app.exception_handler(HTTPException)(_on_http_error)
+        self.app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=499))
+
+    async def _completions(self, http: Request) -> Response:
+        request = self._parse(CompletionRequest, await _read_body(http))
+        if len(request.prompt) * (request.n or 1) > MAX_CHOICES:
+            raise RequestError(f"The prompts times n may be at most {MAX_CHOICES}.", "prompt")
+        prompts = await asyncio.to_thread(lambda: [self._tokenizer.encode(prompt) for prompt in request.prompt])
+        return await _while_connected(http, self._answer(request, prompts, CompletionReply))
+
+    async def _chat(self, http: Request) -> Response:
+        request = self._parse(ChatRequest, await _read_body(http))
+        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request.messages)
+        return await _while_connected(http, self._answer(request, [prompt], ChatReply))
+
+    async def _models(self) -> Json:
+        model = {"id": self._model.name, "object": "model", "created": self._created, "owned_by": "disagg"}
+        return {"object": "list", "data": [model]}
+
+    async def _health(self) -> Response:
+        status = await self.backend.status(refresh=False)
+        ready = [worker["role"] for worker in describe_status(status)["workers"] if worker["state"] == "ready"]
+        self._was_complete |= all(ready.count(role) >= self._config.pool(role).workers for role in ROLES)
+        if self._was_complete and status.can_serve:
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "unavailable" if self._was_complete else "starting"}, 503)
+
+    async def _status(self) -> Json:
+        return describe_status(await self.backend.status(refresh=True))
+
+    async def _render_metrics(self) -> Response:
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    def _parse(self, kind: type[R], body: bytes) -> R:
+        request = kind.parse(body)
+        if request.model not in (None, "", self._model.name):
+            raise HTTPException(404, f"That model is not served here. The model is {self._model.name}.")
+        return request
+
+    async def _answer(self, request: GenerationRequest, prompts: list[list[int]], kind: type[Reply]) -> Response:
+        jobs = []
+        for prompt in prompts:  # all are paired first, so that one too long is refused before any reserves blocks
+            wanted = coordinator_pb2.PairRequest(
+                prompt_tokens=len(prompt), max_tokens=request.length, model=self._model
+            )
+            for copy in range(request.n or 1):
+                pairing = await self.backend.pair(wanted)
+                job = worker_pb2.GenerateRequest(
+                    pairing=pairing, tokens=prompt, sampling=request.sampling(copy), cache_salt=request.cache_salt
+                )
+                jobs.append((job, TextStream(self._tokenizer.decode, prompt, request.stop)))
+
+        reply, choices = kind(request, self._model.name, self._tokenizer, prompts), Choices(self.backend, jobs)
+        try:
+            if request.stream:  # the headers wait for the first token, so that a refusal has its own status
+                return _EventStream(self._events(request, reply, await anext(choices), choices), choices)
+            async for delta in choices:
+                self._record(reply, delta)
+            return JSONResponse(reply.whole())
+        except BaseException:
+            choices.cancel()
+            raise
+
+    async def _events(
+        self, request: GenerationRequest, reply: Reply, first: Delta, rest: Choices
+    ) -> AsyncIterator[str]:
+        delta: Delta | None = first
+        try:
+            while delta is not None:
+                self._record(reply, delta)
+                yield _event(reply.chunk(delta))
+                delta = await anext(rest, None)
+            if request.stream_options and request.stream_options.include_usage:
+                yield _event(reply.usage_chunk())
+        except DisaggError as error:
+            yield _event(self._describe(error)[1])
+        yield "data: [DONE]\n\n"
+
+    def _record(self, reply: Reply, delta: Delta) -> None:
+        reply.add(delta)
+        if delta.finish_reason:
+            self._metrics.count_finished(delta.token.report)
+
+    def _describe(self, error: DisaggError) -> tuple[int, Json]:
+        status, body = describe_error(error)
+        self._metrics.count_error(status, error)
+        return status, body
+
+    async def _on_error(self, http: Request, error: DisaggError) -> Response:
+        status, body = describe_error(error) if http.method == "GET" else self._describe(error)
+        return JSONResponse(body, status)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, events: AsyncIterator[str], choices: Choices) -> None:
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._choices = choices
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._choices.cancel()
+
+
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+async def _on_http_error(http: Request, error: HTTPException) -> Response:
+    return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
+
+
+async def _read_body(http: Request) -> bytes:
+    body = bytearray()
+    async for piece in http.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+    return bytes(body)
+
+
+async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Run `work`, and cancel it if the client hangs up. The body must have been read."""
+    task, hangup = asyncio.create_task(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([task, hangup], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        hangup.cancel()

@@ -1,0 +1,149 @@
+"""The JSON of the OpenAI replies, whole or in chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from disagg.errors import ContractError, DisaggError, HandoffTimeoutError, PeerLostError, RequestError, UnavailableError
+from disagg.gateway.choices import Delta
+from disagg.gateway.requests import GenerationRequest
+from disagg.gateway.text import Tokenizer
+
+Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def fields_of(message: Message) -> Json:
+    """Every field of a flat message, with null for an optional one that is unset."""
+    unset = {
+        field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)
+    }
+    return {
+        field.name: None if field.name in unset else getattr(message, field.name) for field in message.DESCRIPTOR.fields
+    }
+
+
+def error_body(status: int, message: str, *, param: str | None = None, code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def describe_error(error: DisaggError) -> tuple[int, Json]:
+    """The HTTP status and body."""
+    if isinstance(error, RequestError):
+        return 400, error_body(400, str(error), param=error.param)
+    if isinstance(error, ContractError):
+        return 500, error_body(500, f"The handoff was refused. {error}.", code=error.violation)
+    unavailable = isinstance(error, UnavailableError | PeerLostError)
+    status = 503 if unavailable else 504 if isinstance(error, HandoffTimeoutError) else 500
+    return status, error_body(status, str(error))
+
+
+class Reply(ABC):
+    """Collects one request's deltas. Choice `i` continues prompt `i // n`."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request: GenerationRequest, model: str, tokenizer: Tokenizer, prompts: list[list[int]]) -> None:
+        self._request, self._tokenizer, self._prompts = request, tokenizer, prompts
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._deltas: list[list[Delta]] = [[] for _ in range(len(prompts) * (request.n or 1))]
+
+    def add(self, delta: Delta) -> None:
+        self._deltas[delta.index].append(delta)
+
+    def whole(self) -> Json:
+        choices = [self._choice(deltas, streaming=False, first=True) for deltas in self._deltas]
+        if len(choices) > 1:
+            for choice, deltas in zip(choices, self._deltas, strict=True):
+                choice["disagg"] = fields_of(deltas[-1].token.report)
+        return {**self._envelope(self.whole_object, choices, first=True), **self._totals()}
+
+    def chunk(self, delta: Delta) -> Json:
+        """For the delta added last."""
+        first = len(self._deltas[delta.index]) == 1
+        chunk = self._envelope(self.chunk_object, [self._choice([delta], streaming=True, first=first)], first=first)
+        return chunk | {"disagg": fields_of(delta.token.report)} if delta.finish_reason else chunk
+
+    def usage_chunk(self) -> Json:
+        return {**self._envelope(self.chunk_object, [], first=False), **self._totals()}
+
+    def _totals(self) -> Json:
+        prompt, completion = sum(map(len, self._prompts)), sum(map(len, self._deltas))
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {"usage": usage, "disagg": fields_of(self._deltas[0][-1].token.report)}
+
+    def _envelope(self, kind: str, choices: list[Json], *, first: bool) -> Json:
+        return {**self._head, "object": kind, "choices": choices}
+
+    def _choice(self, deltas: Sequence[Delta], *, streaming: bool, first: bool) -> Json:
+        choice = {
+            "index": deltas[0].index,
+            **self._content("".join(delta.text for delta in deltas), deltas[0].index, streaming=streaming, first=first),
+            "logprobs": None if self._request.top_logprobs_wanted is None else self._logprobs(deltas),
+            "finish_reason": deltas[-1].finish_reason,
+        }
+        return (
+            choice | {"token_ids": [delta.token.id for delta in deltas]} if self._request.return_token_ids else choice
+        )
+
+    def _scored(self, token: int, logprob: float) -> tuple[str, float]:
+        return self._tokenizer.token_text(token), max(logprob, _LEAST_LOGPROB)
+
+    @abstractmethod
+    def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json:
+        if first and self._request.return_token_ids:
+            return {"text": text, "prompt_token_ids": self._prompts[index // (self._request.n or 1)]}
+        return {"text": text}
+
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        chosen = [self._scored(delta.token.id, delta.token.logprob) for delta in deltas]
+        tops: list[dict[str, float]] = [{} for _ in deltas]
+        for top, delta, own in zip(tops, deltas, chosen, strict=True):
+            for text, logprob in [*(self._scored(other.token, other.logprob) for other in delta.token.top), own]:
+                top.setdefault(text, logprob)  # parts of characters all read alike; the likeliest stands for them
+        return {
+            "tokens": [text for text, _ in chosen],
+            "token_logprobs": [logprob for _, logprob in chosen],
+            "top_logprobs": tops,
+            "text_offset": [delta.offset for delta in deltas],
+        }
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _envelope(self, kind: str, choices: list[Json], *, first: bool) -> Json:
+        envelope = super()._envelope(kind, choices, first=first)
+        return (
+            envelope | {"prompt_token_ids": self._prompts[0]} if first and self._request.return_token_ids else envelope
+        )
+
+    def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json:
+        return {"delta" if streaming else "message": {**({"role": "assistant"} if first else {}), "content": text}}
+
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            text, logprob = self._scored(token, logprob)
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+        tokens = [delta.token for delta in deltas]
+        tops = [[entry(other.token, other.logprob) for other in token.top] for token in tokens]
+        return {
+            "content": [entry(t.id, t.logprob) | {"top_logprobs": top} for t, top in zip(tokens, tops, strict=True)]
+        }
