@@ -65,10 +65,11 @@ class Handoff(ABC):
         """If `timeout` seconds pass first it raises the built-in TimeoutError, and the handoff goes on."""
         return self._result.result(timeout)
 
-    def cancel(self) -> bool:
+    def cancel(self, reason: str = "") -> bool:
         """True if it will now end in HandoffCancelledError; False if its outcome was settled already."""
+        message = f"handoff {self.ticket.handoff_id} was cancelled" + (f": {reason}" if reason else "")
         with self._lock:
-            return self._fail(HandoffCancelledError(f"handoff {self.ticket.handoff_id} was cancelled"))
+            return self._fail(HandoffCancelledError(message))
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """`callback` may run on one of the agent's threads, and must not block."""

@@ -35,7 +35,8 @@ class Peers(service.TransferServicer):
 
         rpc.bind(address, "address").close()
         self._fabric = Fabric(config.path, loopback=rpc.is_loopback(address))
-        self._server = grpc.server(ThreadPoolExecutor(4, "disagg-greet"), options=rpc.OPTIONS)
+        self._greeters = ThreadPoolExecutor(4, "disagg-greet")
+        self._server = grpc.server(self._greeters, options=rpc.OPTIONS)
         service.add_TransferServicer_to_server(self, self._server)
         self.address = rpc.listen(self._server, address, "address")
         self._server.start()
@@ -69,6 +70,7 @@ class Peers(service.TransferServicer):
 
     def close(self) -> None:
         self._server.stop(None).wait()
+        self._greeters.shutdown()
         with self._lock:
             self._closed, links = True, list(self._links)
         for link in links:

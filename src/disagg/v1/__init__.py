@@ -1,1 +1,1 @@
-"""Generated from proto/disagg/v1 by scripts/generate-stubs."""
+"""Generated from proto/disagg/v1 by scripts/generate.py."""

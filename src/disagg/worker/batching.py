@@ -1,16 +1,14 @@
 """A decode worker's step loop, which turns running requests into tokens."""
 
 import asyncio
-import functools
-import logging
 from dataclasses import dataclass, field
+
+import torch
 
 from disagg.engine.sampling import Choice, Sampler
 from disagg.engine.scheduler import Phase, Request, Scheduler, Step
 from disagg.errors import DisaggError
 from disagg.worker.engine import Engine
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -50,7 +48,7 @@ class Batcher:
                 self._work.clear()
                 await self._work.wait()
                 continue
-            results = await self._engine.compute(functools.partial(self._compute, step))
+            results = await self._compute(step)
             self.scheduler.end_step(step)
             for generation, result in zip(step.requests, results, strict=True):
                 if generation.phase is Phase.RUNNING:
@@ -61,20 +59,20 @@ class Batcher:
             generation.admitted.set()
         self._work.set()
 
-    def _compute(self, step: Step[Generation]) -> list[Choice | DisaggError | None]:
+    async def _compute(self, step: Step[Generation]) -> list[Choice | DisaggError | None]:
         """For each request: its next token, why there is none, or None if more of its prompt remains."""
-        try:
-            logits = self._engine.runner.step([generation.table for generation in step.requests], step.tokens())
-        except Exception as error:
-            log.exception("a step failed")
-            return [DisaggError(f"the model failed: {type(error).__name__}: {error}") for _ in step.requests]
-        results: list[Choice | DisaggError | None] = []
-        for generation, row in zip(step.requests, logits, strict=True):
+
+        def choose(generation: Generation, logits: torch.Tensor) -> Choice | DisaggError | None:
             try:
-                results.append(generation.sampler.choose(row) if generation.pending == step.length else None)
+                return generation.sampler.choose(logits) if generation.pending == step.length else None
             except DisaggError as error:
-                results.append(error)
-        return results
+                return error
+
+        try:
+            logits = await self._engine.step([generation.table for generation in step.requests], step.tokens())
+        except DisaggError as error:
+            return [DisaggError(*error.args) for _ in step.requests]
+        return await self._engine.compute(lambda: list(map(choose, step.requests, logits)))
 
     def _deliver(self, generation: Generation, length: int, result: Choice | DisaggError | None) -> None:
         stop = generation.table.computed

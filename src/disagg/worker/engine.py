@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from disagg.cache.paged import PagedCache
+from disagg.cache.paged import PagedCache, Table
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import Config, Role
 from disagg.config.values import format_size, join_address, split_address
@@ -18,7 +18,7 @@ from disagg.engine.model import Model
 from disagg.engine.probe import plan_cache
 from disagg.engine.reference import check_paging
 from disagg.engine.runner import Runner
-from disagg.errors import HandoffError, RequestError, SettingError
+from disagg.errors import DisaggError, HandoffError, RequestError, SettingError
 from disagg.transfer.agent import Agent
 from disagg.transfer.control import CoordinatorControl
 from disagg.transfer.handoff import Handoff
@@ -60,6 +60,14 @@ class Engine:
     async def compute(self, work: Callable[[], T]) -> T:
         """Run `work` on the model's thread. A cancel takes effect only after it, since it writes blocks."""
         return await uninterrupted(asyncio.get_running_loop().run_in_executor(self._thread, work))
+
+    async def step(self, tables: Sequence[Table], tokens: Sequence[Sequence[int]]) -> torch.Tensor:
+        """`Runner.step`, raising DisaggError for whatever the model raises."""
+        try:
+            return await self.compute(lambda: self.runner.step(tables, tokens))
+        except Exception as error:
+            log.exception("a step failed")
+            raise DisaggError(f"the model failed: {type(error).__name__}: {error}") from error
 
     def check_request(self, tokens: Sequence[int], to_generate: int, audit: bool) -> None:
         if not tokens:

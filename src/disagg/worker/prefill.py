@@ -1,7 +1,6 @@
 """A prefill worker: computes one prompt at a time, in chunks, and sends each chunk while it computes the next."""
 
 import asyncio
-import functools
 from collections.abc import Callable
 
 import grpc
@@ -79,9 +78,13 @@ class PrefillService(service.PrefillServicer):
         while (start := table.computed) < cut and not send.done():
             stop = min(cut, start + self._config.chunk_tokens)
             await self._claim(table, start, stop)
-            await self._engine.compute(functools.partial(self._engine.runner.step, [table], [tokens[start:stop]]))
-            self._cache.advance(table, tokens, stop)
-            send.advance(stop, last=stop == cut)
+            try:
+                await self._engine.step([table], [tokens[start:stop]])
+            except DisaggError as error:
+                send.cancel(str(error))
+            else:
+                self._cache.advance(table, tokens, stop)
+                send.advance(stop, last=stop == cut)
 
     async def _claim(self, table: Table, start: int, stop: int) -> None:
         """Only the request whose turn it is waits here, and the others' blocks come back without a turn."""

@@ -1,0 +1,85 @@
+import pytest
+from support.commands import ROOT
+
+from disagg import ConfigError
+from disagg.config.loading import Loaded, load_config
+from disagg.config.schema import Config
+from disagg.config.values import parse_duration, parse_size
+
+CLEAN = "transfer:\n  path: tcp\n  message_size: 4MiB\nprefill:\n  workers: 2\ndecode:\n  workers: 2\n"
+
+
+def load(tmp_path, text):
+    (path := tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2MiB", 2**21), ("2 mib", 2**21), ("2Mi", 2**21), ("2 MB", 2 * 10**6), ("1.5GiB", 3 * 2**29), ("4_096", 4096)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("500ms", 0.5), ("10 s", 10), ("5m", 300), ("1.5h", 5400), (3, 3)])
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("tcp", "TCP").replace("2", '"2"'),
+        CLEAN + "model:\nrouting: {}\n",
+        "prefill: &pool {workers: 2, devices: CPU}\ndecode: {<<: *pool}\ntransfer: {path: tcp, message_size: 4194304}",
+    ],
+)
+def test_a_config_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
+    assert load(tmp_path, text).config == load(tmp_path, CLEAN).config
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "transfer:\n\n  message_size: 4 mib/s",
+            '3: transfer.message_size: "4 mib/s" is not a size. Write it like 4MiB',
+        ),
+        ("transfer:\n  stall_timeout: soon", '2: transfer.stall_timeout: "soon" is not a duration'),
+        ("transfer:\n  mesage_size: 1MiB", "2: transfer.mesage_size: no such key. Did you mean message_size?"),
+        ("prefil:\n  workers: 1", "1: prefil: no such key. Did you mean prefill?"),
+        ("\nchecksum: false", "2: checksum: no such key. Did you mean transfer.checksum?"),
+        ("gateway:\n  zzz: 1", "2: gateway.zzz: no such key. The keys here are address"),
+        ("decode: {workers: 0}", '1: decode.workers: "0" is not allowed. It must be greater than or equal to 1.'),
+        ("decode: {workers: true}", "1: decode.workers: true is not a number."),
+        ("decode:\n  devices:\n    - tpu", '2: decode.devices: "tpu" is not'),
+        ("transfer: {path: smh}", "1: transfer.path: \"smh\" is not allowed. It must be 'auto', 'shm'"),
+        ("gateway: {address: 8000}", '1: gateway.address: "8000" is not an address.'),
+        ("model: gpt2", '1: model: it holds "gpt2", but must hold keys. The keys here are name'),
+        ("prefill: &p\n  wrokers: 1\ndecode:\n  <<: *p", "2: decode.wrokers: no such key."),
+        ("model:\n  name: a\n  name: b", '3: this is not valid YAML: found duplicate key "name"'),
+        ("model:\n\tname: a", "2: this is not valid YAML: found a tab; indent with spaces."),
+        ("model: !!python/object/apply:os.getcwd []", "1: this is not valid YAML"),
+        ("- model", " the top level: it holds a list"),
+        (b"model: {name: caf\xe9}", " this is not valid YAML"),
+    ],
+)
+def test_an_error_names_the_file_line_and_key(tmp_path, text, message):
+    with pytest.raises(ConfigError) as raised:
+        load(tmp_path, text)
+    assert f"{tmp_path / 'c.yaml'}:{message}" in str(raised.value)
+
+
+def test_an_empty_file_is_all_defaults(tmp_path):
+    assert load(tmp_path, "# nothing\n").config == Config()
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_load_and_survive_the_trip_to_a_child(path):
+    loaded = load_config(path)
+    assert path.read_text().startswith("# ")
+    assert Loaded.model_validate_json(loaded.model_dump_json()) == loaded

@@ -1,0 +1,92 @@
+"""Paged, chunked and ragged steps against transformers' own cache."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from support.oracle import generate, prompt_of
+
+from disagg import ConfigError
+from disagg.cache.paged import PagedCache, Table
+from disagg.checkpoint import Checkpoint
+from disagg.config.schema import ModelConfig, PoolConfig
+from disagg.contract.tokens import root_hash
+from disagg.engine.model import Model
+from disagg.engine.probe import plan_cache
+from disagg.engine.random_model import ARCHITECTURES
+from disagg.engine.reference import check_paging
+from disagg.engine.runner import Runner
+
+POOL = PoolConfig(block_size=8, cache_size="2MiB")
+
+
+def checkpoint(folder):
+    return Checkpoint(ModelConfig(name=str(folder)), weights=True)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_ragged_batch_on_a_poisoned_pool_equals_generate(random_model, architecture):
+    source = checkpoint(folder := random_model(architecture))
+    cache = PagedCache(plan_cache(source, POOL, "decode").layout, 8, poison=True)
+    runner, prompts = Runner(Model.load(source), cache), [prompt_of(length) for length in (1, 16, 39, 70)]
+    expected = [generate(folder, prompt, 12) for prompt in prompts]
+    sequences = [(Table(root_hash()), list(prompt)) for prompt in prompts]
+
+    def step(rows, length):
+        assert all(cache.claim(table, table.computed, table.computed + length) for table, _ in rows)
+        logits = runner.step([table for table, _ in rows], [ids[table.computed :][:length] for table, ids in rows])
+        for table, ids in rows:
+            cache.advance(table, ids, table.computed + length)
+        return logits.log_softmax(-1)
+
+    for table, ids in sequences:
+        while (left := len(ids) - 1 - table.computed) > 0:
+            step([(table, ids)], min(left, 27))
+    for index in range(12):
+        for (_, ids), row, (tokens, logprobs) in zip(sequences, step(sequences, 1), expected, strict=True):
+            torch.testing.assert_close(row, logprobs[index], atol=1e-3, rtol=0)
+            ids.append(int(row.argmax()))
+            assert ids[-1] == tokens[index]
+
+    cache.audit(table for table, _ in sequences)
+    for group in cache.layout.groups:
+        if group.window:  # 81 tokens are computed, and the next sees from token 42 on
+            assert len(sequences[-1][0].held(group.name)) == 6
+
+
+def test_kimi_linear_caches_mla_latents_and_a_kda_seed(kimi):
+    groups = plan_cache(checkpoint(kimi), POOL, "prefill").layout.groups
+    assert {g.kind: {t.name: (t.heads, t.axes) for t in g.tensors} for g in groups} == {
+        "mla": {"keys": (1, {"dim": 24}), "values": (1, {"dim": 8})},
+        "state": {"conv_0": (1, {"channel": 192, "column": 4}), "recurrent_0": (4, {"k": 16, "v": 16})},
+    }
+
+
+def test_a_random_checkpoint_says_so_and_depends_on_its_seed_alone(kimi, random_model):
+    assert "RANDOM WEIGHTS" in (kimi / "README.md").read_text()
+    again, other = random_model("kimi_linear", seed=0), random_model("kimi_linear", seed=1)
+    assert again != kimi
+    assert checkpoint(kimi).weights_digest() == checkpoint(again).weights_digest() != checkpoint(other).weights_digest()
+
+
+def test_an_unsupported_cache_type_is_refused_by_name(tmp_path):
+    transformers.AutoConfig.for_model("falcon_h1", num_hidden_layers=2).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=r"model\.name: .*cache type.*LinearAttentionAndFullAttentionLayer"):
+        plan_cache(Checkpoint(ModelConfig(name=str(tmp_path)), weights=False), POOL, "prefill")
+
+
+def test_a_model_that_ignores_our_positions_is_refused(random_model):
+    source = checkpoint(random_model("llama"))
+    model = Model.load(source)
+    model.module.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True)
+    with pytest.raises(ConfigError, match="cannot run on a paged pool"):
+        check_paging(source, model, plan_cache(source, POOL, "prefill").layout, 8)
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(random_model, tmp_path):
+    config = shutil.copytree(random_model("llama"), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 5}))
+    with pytest.raises(ConfigError, match="lacks 9 weights"):
+        Model.load(checkpoint(config.parent))

@@ -1,0 +1,103 @@
+"""A whole cluster within the test's process: real gRPC, UCX and model, with its parts in reach for injecting faults."""
+
+import asyncio
+import socket
+import threading
+
+import httpx
+from support.waiting import eventually
+
+from disagg.config.schema import ROLES, Config
+from disagg.coordinator.server import serve_coordinator
+from disagg.gateway.server import serve_gateway
+from disagg.worker.engine import Engine
+from disagg.worker.server import serve_worker
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+class LocalCluster:
+    def __init__(self, model, **sections):
+        defaults = {
+            "model": {"name": str(model)},
+            "coordinator": {"address": free_address()},
+            "gateway": {"address": free_address()},
+            "prefill": {"cache_size": "4MiB", "chunk_tokens": 24, "threads": 1},
+            "decode": {"cache_size": "4MiB", "chunk_tokens": 24, "threads": 1},
+            "transfer": {"message_size": "2KiB"},
+            "debug": {"audit": True},
+        }
+        self.config = Config(**{name: defaults.get(name, {}) | sections.get(name, {}) for name in defaults | sections})
+        self.url = f"http://{self.config.gateway.address}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.engines, self._tasks = {}, {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        self.start("coordinator", serve_coordinator(self.config))
+        for role in ROLES:
+            for index in range(self.config.pool(role).workers):
+                self.add_worker(role, f"{role}-{index}")
+        self.start("gateway", serve_gateway(self.config))
+        eventually(self._healthy)
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        for name in reversed(list(self._tasks)):
+            self.stop(name)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def start(self, name, serving):
+        async def spawn():
+            return asyncio.create_task(serving)
+
+        self._tasks[name] = self.run(spawn())
+
+    def stop(self, name):
+        async def cancel(task):
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled(), task.exception()
+
+        self.run(cancel(self._tasks.pop(name)))
+
+    def add_worker(self, role, name, config=None):
+        self.engines[name] = Engine(config or self.config, role)
+        self.start(name, serve_worker(self.engines[name], role, name))
+
+    def _healthy(self):
+        for task in self._tasks.values():
+            if task.done():
+                task.result()
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def worker(self, name):
+        return next((worker for worker in self.status()["workers"] if worker["id"] == name), {})
+
+    def is_idle(self):
+        workers = [worker for worker in self.status()["workers"] if worker["state"] == "ready"]
+        return not any(w["blocks_in_use"] or w["slots_in_use"] or w["requests"] for w in workers)
+
+    def complete(self, prompt, max_tokens=8, **options):
+        return self.http.post("/v1/completions", json=greedy(prompt, max_tokens) | options)
+
+
+def greedy(prompt, max_tokens):
+    fixed = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+    return {"prompt": prompt, "max_tokens": max_tokens, **fixed}

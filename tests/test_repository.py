@@ -1,0 +1,20 @@
+import re
+import subprocess
+import sys
+
+from support.commands import ROOT
+
+from disagg import Violation
+
+
+def test_generated_files_are_current(tmp_path):
+    for folder in ("src", "docs"):
+        (tmp_path / folder).mkdir()
+    subprocess.run([sys.executable, ROOT / "scripts" / "generate.py", tmp_path], check=True)
+    written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(written) > 10
+    assert [path for path in written if (tmp_path / path).read_text() != (ROOT / path).read_text()] == []
+
+
+def test_every_violation_is_documented():
+    assert set(Violation) <= set(re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "contract.md").read_text(), re.MULTILINE))

@@ -1,0 +1,57 @@
+"""A source in a process of its own, which is killed or frozen in mid-handoff."""
+
+import multiprocessing
+import os
+import signal
+
+import pytest
+from support.pools import UNTOUCHED, Worker, layout
+from support.waiting import eventually
+
+from disagg import Agent, PeerLostError, Ticket, TransferConfig
+
+TICKET = Ticket("half", 64)
+
+
+def send_half(pipe, path):
+    source = Worker(layout())
+    tables = source.tables(64)
+    with Agent(source.write(tables, range(64)).pools[0], TransferConfig(path=path, stall_timeout="2s")) as agent:
+        send = agent.send(TICKET, source.slice(tables, 64), computed=32)
+        pipe.send(agent.address)
+        pipe.recv()
+        send.advance(64)
+        pipe.send(type(send._result.exception()).__name__)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_source_is_fenced_and_other_peers_go_on(agent, path, fate):
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    process = context.Process(target=send_half, args=(there, path), daemon=True)
+    process.start()
+    there.close()
+    try:
+        destination, healthy, address = Worker(layout()), Worker(layout()), here.recv()
+        receiver, tables = agent(destination.pools[0], path=path, stall_timeout="2s"), destination.tables(64)
+        receive = receiver.receive(TICKET, destination.slice(tables, 64), address)
+        eventually(lambda: destination.holds_only(tables, range(32)))
+        os.kill(process.pid, fate)
+        with pytest.raises(PeerLostError, match="the source was lost"):
+            receive.wait(60)
+
+        if fate == signal.SIGSTOP:  # it wakes and tries to send the rest into blocks that have been freed
+            for tensor in destination.all_tensors():
+                tensor.fill_(UNTOUCHED)
+            here.send("go on")
+            os.kill(process.pid, signal.SIGCONT)
+            assert here.recv() == "PeerLostError"
+            assert destination.is_untouched()
+
+        sender = agent(healthy.write(tables, range(64)).pools[0], path=path)
+        sender.send(TICKET, healthy.slice(tables, 64))
+        receiver.receive(TICKET, destination.slice(tables, 64), sender.address).wait(60)
+        assert destination.holds_only(tables, range(64))
+    finally:
+        process.kill()
+        process.join()
