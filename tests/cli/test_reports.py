@@ -49,7 +49,8 @@ def test_verify_exits_1_for_one_bit_that_no_token_would_show(config, tmp_path):
             start = Scheduler.start
             def flip(self, request, received):
                 if received == 16:
-                    self._cache.tensors["mla"]["keys"].view(torch.int32)[0, request.table.blocks["mla"][0], 0, 0, 0] ^= 1
+                    keys = self._cache.tensors["mla"]["keys"].view(torch.int32)
+                    keys[0, request.table.blocks["mla"][0], 0, 0, 0] ^= 1
                 start(self, request, received)
             Scheduler.start = flip
     """
