@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from disagg.transfer.agent import Agent
     from disagg.transfer.control import Control, CoordinatorControl
     from disagg.transfer.handoff import Receipt
-    from disagg.transfer.pool import Pool
+    from disagg.transfer.pool import Pool, allocate
     from disagg.transfer.receive import Receive
     from disagg.transfer.send import Pin, Send
 
@@ -47,6 +47,7 @@ __all__ = [
     "Ticket",
     "TransferConfig",
     "Violation",
+    "allocate",
 ]
 
 # Searched in order and on demand, so that importing disagg loads neither numpy nor UCX.
@@ -56,6 +57,7 @@ _HOMES = (
     "contract.slices",
     "config.schema",
     "transfer.control",
+    "transfer.pool",
     "transfer.handoff",
     "transfer.agent",
 )

@@ -20,7 +20,7 @@ PROMPT = prompt_of(65)  # the cut falls on a block edge
 
 @pytest.fixture(scope="module")
 def cluster(kimi):
-    with LocalCluster(kimi) as running:
+    with LocalCluster(kimi, transfer={"map_pools": False}) as running:  # so that there are messages to spoil
         yield running
 
 

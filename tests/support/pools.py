@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from disagg import Group, Layout, Pool, Slice, TensorSpec
+from disagg import Group, Layout, Pool, Slice, TensorSpec, allocate
 
 UNTOUCHED = -1
 
@@ -50,7 +50,8 @@ class Worker:
             shape = [len(self.layout.layers_of(group, rank)), group.blocks, *within]
             axes = list(range(len(shape)))
             axes = {"layer-major": axes, "block-major": [1, 0, *axes[2:]], "transposed": [0, 1, *axes[:1:-1]]}[order]
-            memory = torch.full([shape[axis] for axis in axes], UNTOUCHED, dtype=getattr(torch, spec.dtype))
+            make = allocate if all(shape) else torch.empty  # a stage may have none of the group's layers
+            memory = make([shape[axis] for axis in axes], dtype=getattr(torch, spec.dtype)).fill_(UNTOUCHED)
             tensors[spec.name] = memory.permute(*np.argsort(axes).tolist())
         return tensors
 

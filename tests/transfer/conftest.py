@@ -37,6 +37,12 @@ def make_rig(agent):
     return lambda **options: Rig(agent, **options)
 
 
+@pytest.fixture(params=["mapped", "shm", "tcp"])
+def way(request):
+    """The settings for each way that bytes can move."""
+    return {"path": request.param.replace("mapped", "shm"), "map_pools": request.param == "mapped"}
+
+
 @pytest.fixture
-def rig(make_rig, path):
-    return make_rig(source={"path": path}, destination={"path": path})
+def rig(make_rig, way):
+    return make_rig(source=way, destination=way)

@@ -28,7 +28,8 @@ def asked(rig):
 
 
 @pytest.mark.parametrize("first", ["send", "receive"])
-def test_either_side_may_come_first_and_draft_blocks_stay_home(rig, path, first):
+def test_either_side_may_come_first_and_draft_blocks_stay_home(rig, way, first):
+    path = way["path"]
     if first == "send":
         send, receive = rig.send(), rig.receive()
     else:
@@ -39,6 +40,7 @@ def test_either_side_may_come_first_and_draft_blocks_stay_home(rig, path, first)
     assert (receipt.transport, receipt.kv_bytes, receipt.state_bytes, receipt.messages) == (path, 16384, 456, 17)
     assert send.wait(60).messages == 17
     assert rig.has_arrived()  # both tables go on for two blocks past the cut
+    assert receipt.mapped == way["map_pools"]
     assert rig.receiver.transports == rig.sender.transports == [path]
 
 

@@ -78,8 +78,10 @@ def test_a_wrong_seed_position_is_caught_again_at_the_commit(rig, monkeypatch):
     [(slice(1), 4096), (slice(-1), 16384), (slice(-1, None), 0), (slice(0), 0)],
     ids=["a short send", "a dropped seed", "a short message", "nothing"],
 )
-def test_a_sender_that_seals_less_than_the_manifest(rig, monkeypatch, units, arrives):
+def test_a_sender_that_seals_less_than_the_manifest(rig, way, monkeypatch, units, arrives):
     """Its manifest digest is right, and so is its checksum of what it did send."""
+    if way["map_pools"] and units.start:  # a copy has no messages to be short
+        arrives = 456
     send = Channel.send
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -116,9 +116,10 @@ MIXED = [
 
 
 @pytest.mark.parametrize(("source", "destination", "heads"), SWEEP + MIXED)
-def test_ranks_reshard_over_ucx(agent, source, destination, heads):
+@pytest.mark.parametrize("mapped", [True, False])
+def test_ranks_reshard_over_ucx(agent, source, destination, heads, mapped):
     case, ticket = Scenario(source, destination, heads, cut=37, skip=13), Ticket("resharded", 37)
-    senders = [agent(pool, path="shm") for pool in case.source.pools]
+    senders = [agent(pool, path="shm", map_pools=mapped) for pool in case.source.pools]
     sends = [sender.send(ticket, case.offered, computed=20) for sender in senders]
     addresses = [sender.address for sender in senders]
     receives = [agent(pool, path="shm").receive(ticket, case.wanted, addresses) for pool in case.destination.pools]

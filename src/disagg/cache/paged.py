@@ -1,6 +1,6 @@
 """A worker's paged cache: the tensors, and each request's table of blocks in them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +11,11 @@ from disagg.contract.layout import Group, Layout
 from disagg.contract.tokens import block_hashes
 
 NO_BLOCK = -1
+Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
 
 
 @dataclass(eq=False)
@@ -32,18 +37,20 @@ class PagedCache:
     With `poison`, blocks are filled with NaN as they change hands, so that a stale read shows in the logits.
     """
 
-    def __init__(self, layout: Layout, block_size: int, *, poison: bool = False) -> None:
+    def __init__(self, layout: Layout, block_size: int, *, poison: bool = False, allocate: Allocate = _empty) -> None:
         self.layout, self.block_size, self._poison = layout, block_size, poison
         self.blocks = {group.name: Blocks(group.blocks) for group in layout.groups}
         # [layer, block, token, head, ...], or [layer, slot, head, ...]
         self.tensors = {
             group.name: {
-                spec.name: torch.empty(
-                    len(group.layers),
-                    *((group.blocks,) if group.is_state else (group.blocks, group.block_size)),
-                    spec.heads,
-                    *spec.axes.values(),
-                    dtype=getattr(torch, spec.dtype),
+                spec.name: allocate(
+                    (
+                        len(group.layers),
+                        *((group.blocks,) if group.is_state else (group.blocks, group.block_size)),
+                        spec.heads,
+                        *spec.axes.values(),
+                    ),
+                    getattr(torch, spec.dtype),
                 )
                 for spec in group.tensors
             }

@@ -1,8 +1,8 @@
 """`disagg bench`: whole handoffs between two processes, through the public API.
 
-Each process has a pool of ordinary torch memory and, if there are two, a core of its own. For every repeat both start
-at an agreed instant, and the time runs from there, through slicing, planning and validation, to the commit. A memcpy
-of the same pieces within one process is timed between repeats. Every repeat's bytes are checked, outside the time.
+Each process has a pool from `allocate`, as workers do, and a core of its own if there are two. For every repeat both
+start at an agreed instant, and the time runs from there, through slicing, planning and validation, to the commit. A
+memcpy of the same pieces within one process is timed between repeats. All bytes are checked, outside the time.
 """
 
 import multiprocessing
@@ -22,7 +22,8 @@ from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import DisaggError, PeerLostError
 from disagg.transfer.agent import Agent
-from disagg.transfer.pool import Pool
+from disagg.transfer.handoff import Receipt
+from disagg.transfer.pool import Pool, allocate
 from disagg.transport.library import native
 
 BLOCK_SIZE = 16
@@ -55,7 +56,7 @@ class _Side:
         spec = TensorSpec("kv", "int64", {"dim": shape.piece // 8 // BLOCK_SIZE})
         self.layout = Layout("bench", [Group("full", range(shape.layers), [spec], shape.pool_blocks, BLOCK_SIZE)])
         sizes = shape.layers, shape.pool_blocks, shape.piece // 8
-        self.words = torch.zeros(sizes, dtype=torch.int64)
+        self.words = allocate(sizes, torch.int64)
         if source:  # no two words are alike, and none is zero
             torch.arange(1, self.words.numel() + 1, out=self.words.view(-1)).mul_(0x2545F4914F6CDD1D)
         self.table = np.random.default_rng(int(source)).permutation(shape.pool_blocks)[: shape.blocks].tolist()
@@ -92,7 +93,7 @@ def run_bench(config: TransferConfig, shape_name: str, repeats: int, as_json: bo
     there.close()
     try:
         _settle_on(cores[-1])
-        transport, exact, handoffs, copies = _receive(here, shape, config, repeats)
+        receipt, exact, handoffs, copies = _receive(here, shape, config, repeats)
     except (EOFError, BrokenPipeError):
         raise PeerLostError("the benchmark's sender exited early") from None
     finally:
@@ -108,7 +109,8 @@ def run_bench(config: TransferConfig, shape_name: str, repeats: int, as_json: bo
         print_json(
             {
                 "shape": shape_name,
-                "transport": transport,
+                "transport": receipt.transport,
+                "mapped": receipt.mapped,
                 "checksum": config.checksum,
                 "pieces": shape.layers * shape.blocks,
                 "bytes": size,
@@ -123,7 +125,8 @@ def run_bench(config: TransferConfig, shape_name: str, repeats: int, as_json: bo
         )
     else:
         pieces = f"{shape.layers * shape.blocks} pieces of {format_size(shape.piece)}"
-        print(f"{shape_name}: {pieces} over {transport}, checksum {'on' if config.checksum else 'off'}")
+        path = receipt.transport + " (mapped pool)" * receipt.mapped
+        print(f"{shape_name}: {pieces} over {path}, checksum {'on' if config.checksum else 'off'}")
         for name, ms in (("handoff", median), ("memcpy", memcpy)):
             print(f"{name:8}{ms:8.2f} ms  {size / ms / 1e6:5.2f} GB/s")
         print(f"The handoff takes {median / memcpy:.2f}x the time of the memcpy (medians of {repeats}).")
@@ -147,7 +150,7 @@ def _ms_since(start: float) -> float:
 
 def _receive(
     pipe: Connection, shape: Shape, config: TransferConfig, repeats: int
-) -> tuple[str, bool, list[float], list[float]]:
+) -> tuple[Receipt, bool, list[float], list[float]]:
     side = _Side(shape, source=False)
     with side.agent(config) as agent:
         original = _Side(shape, source=True)
@@ -156,7 +159,7 @@ def _receive(
         for repeat in range(1 + repeats):
             pipe.send((repeat, start := time.monotonic() + _LEAD_SECONDS))
             _wait_for(start)
-            agent.receive(*side.declare(repeat), source).wait()
+            receipt = agent.receive(*side.declare(repeat), source).wait()
             handoffs.append(_ms_since(start))
             exact &= side.take(original)
 
@@ -164,7 +167,7 @@ def _receive(
             native.copy_pieces(pairs, shape.piece)
             copies.append(_ms_since(start))
             exact &= side.take(original)
-        return "+".join(agent.transports), exact, handoffs[1:], copies[1:]
+        return receipt, exact, handoffs[1:], copies[1:]
 
 
 def _send(pipe: Connection, shape: Shape, config: TransferConfig, core: int) -> None:

@@ -37,7 +37,7 @@ Launched = Annotated[bool, typer.Option("--launched", hidden=True)]  # by `disag
 
 
 @contextlib.contextmanager
-def _configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[str, str | None]) -> Iterator["Loaded"]:
+def _configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[str, object]) -> Iterator["Loaded"]:
     """The config with `flags` (each a key and its value) applied. Errors inside become a message and an exit code."""
     from disagg.config.loading import Loaded, load_config
 
@@ -107,14 +107,15 @@ def bench(
     checksum: Annotated[
         bool | None, typer.Option("--checksum/--no-checksum", help="Overrides transfer.checksum.")
     ] = None,
+    map_pools: Annotated[bool | None, typer.Option("--map/--no-map", help="Overrides transfer.map_pools.")] = None,
     repeats: Annotated[int, typer.Option(min=1, max=10_000, help="Timed handoffs, after one to warm up.")] = 15,
     as_json: AsJson = False,
 ) -> None:
     """Time whole handoffs between two processes, beside a memcpy of the same pieces."""
     from disagg.cli.bench import run_bench
 
-    checksum_text = None if checksum is None else str(checksum)
-    with _configured(config, path=("transfer.path", path), checksum=("transfer.checksum", checksum_text)) as loaded:
+    switches = {"checksum": ("transfer.checksum", checksum), "map": ("transfer.map_pools", map_pools)}
+    with _configured(config, launched=False, path=("transfer.path", path), **switches) as loaded:
         exact = run_bench(loaded.config.transfer, shape.value, repeats, as_json)
     raise typer.Exit(0 if exact else 1)
 

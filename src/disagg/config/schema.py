@@ -80,6 +80,8 @@ class TransferConfig(Section):
     """Messages in flight for each handoff. The receiver's setting counts."""
     checksum: bool = True
     """Whether to check the bytes end to end. They are checked if either side asks."""
+    map_pools: bool = True
+    """Whether, over `shm`, decode maps prefill's pool read-only and copies from it. Both sides must allow it."""
     queue_timeout: Duration = 300.0
     """How long a handoff may wait for a prefill worker to take it up, or for a destination to ask for it."""
     stall_timeout: Duration = 10.0

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,9 +29,10 @@ class Receipt:
     messages: int
     waited: float  # seconds from the destination's request until the source had computed everything
     elapsed: float  # seconds from then until the seal, or on the destination until the commit
+    mapped: bool  # whether every byte was copied once, from the source's mapped pool
 
     @classmethod
-    def _of(cls, manifest: Manifest, links: Iterable[Link], waited: float, elapsed: float) -> Self:
+    def _of(cls, manifest: Manifest, links: Sequence[Link], waited: float, elapsed: float) -> Self:
         is_state = [group.is_state for group in manifest.route.destination.groups]
         paths, total, state, messages = set(), 0, 0, 0
         for link in links:
@@ -39,7 +40,8 @@ class Receipt:
             paths.add(link.path.result())
             total, state = total + int(sizes.sum()), state + int(sizes[is_state].sum())
             messages += -(-int(sizes.sum()) // link.framing.message_size)
-        return cls("+".join(sorted(paths)), total - state, state, messages, waited, max(0.0, elapsed))
+        mapped = all(link.channel.mapped for link in links)
+        return cls("+".join(sorted(paths)), total - state, state, messages, waited, max(0.0, elapsed), mapped)
 
 
 class Handoff(ABC):

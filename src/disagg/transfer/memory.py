@@ -10,6 +10,7 @@ from disagg.contract.layout import ITEM_SIZES, Group, Layout, TensorSpec
 from disagg.contract.route import Box
 from disagg.contract.slices import Ints, Slice
 from disagg.errors import ConfigError, ContractError, Violation
+from disagg.transport import segments
 
 Orders = Mapping[tuple[str, str], Sequence[str]]  # (group, tensor): its axes, outermost first
 
@@ -35,6 +36,7 @@ class Memory:
         self.orders: Orders = {key: _memory_order(layers[min(layers)]) for key, layers in views.items() if layers}
         groups = [group for group in layout.groups if layout.layers_of(group, rank)]
         self._block_runs = {group.name: self._whole_block(group) for group in groups}
+        self.segments = segments.holding(view.address for layers in views.values() for view in layers.values())
         bounds = {group.name: self._bounds(group) for group in groups}
         self._aliased = [  # groups that may share storage, as the groups of vLLM's hybrid cache do
             name

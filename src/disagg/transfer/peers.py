@@ -1,5 +1,6 @@
 """Makes and keeps an agent's links. UCX addresses and layouts are swapped in one gRPC call."""
 
+import logging
 import secrets
 import threading
 from collections.abc import Callable
@@ -14,8 +15,11 @@ from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
 from disagg.transfer.memory import Memory
 from disagg.transport.channel import Channel
 from disagg.transport.fabric import Fabric
+from disagg.transport.segments import Mapping, Segment
 from disagg.v1 import transfer_pb2 as pb
 from disagg.v1 import transfer_pb2_grpc as service
+
+log = logging.getLogger(__name__)
 
 
 class Peers(service.TransferServicer):
@@ -82,6 +86,8 @@ class Peers(service.TransferServicer):
     def Connect(self, request: pb.Hello, context: grpc.ServicerContext) -> pb.HelloReply:
         try:
             channel, hello = self._greeting(request.link)
+            if self._config.map_pools:
+                hello.segments.extend(pb.Segment(**vars(segment)) for segment in self._memory.segments)
             self._add(channel, (hello, request), self._accept)
         except DisaggError as error:
             return pb.HelloReply(failure=wire.encode_failure(error))
@@ -98,6 +104,8 @@ class Peers(service.TransferServicer):
             if self._config.path not in ("auto", path := link.path.result()):
                 channel.close()
                 raise PeerLostError(f"UCX would reach {address} over {path}, but the path must be {self._config.path}")
+            if path == "shm" and self._config.map_pools and reply.hello.segments:
+                _map_pool(address, channel, reply.hello)
         except grpc.RpcError as error:
             future.set_exception(PeerLostError(f"the source at {address} did not answer: {rpc.describe(error)}"))
         except Exception as error:
@@ -136,3 +144,10 @@ class Peers(service.TransferServicer):
             if self._closed:
                 channel.close(force=True)
         return link
+
+
+def _map_pool(address: str, channel: Channel, source: pb.Hello) -> None:
+    try:
+        channel.pull_from(Mapping(Segment(s.pid, s.descriptor, s.name, s.address, s.size) for s in source.segments))
+    except OSError as error:
+        log.warning("the pool at %s cannot be mapped, so its bytes will be copied twice: %s", address, error)

@@ -1,15 +1,34 @@
 """An engine's own tensors, checked against its layout."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from disagg.config.values import format_size
 from disagg.contract.layout import ITEM_SIZES, Group, Layout, TensorSpec
 from disagg.contract.route import check_shards
 from disagg.errors import ConfigError
 from disagg.transfer.memory import Memory, View, extents
+from disagg.transport import segments
 
 if TYPE_CHECKING:
     import torch
+
+
+def allocate(shape: Sequence[int], dtype: "torch.dtype") -> "torch.Tensor":
+    """Zeroed host memory for a source's pool. A destination on the same machine maps it, and copies each byte once.
+
+    That takes all of the pool's tensors to be views of such memory, from one call or several.
+    """
+    import torch
+
+    if min(shape, default=1) < 1:
+        raise ConfigError(f"every size in a shape must be at least 1, but it is {list(shape)}")
+    try:
+        memory = segments.create(size := math.prod(shape) * dtype.itemsize)
+    except OSError as error:
+        raise ConfigError(f"{format_size(size)} cannot be allocated: {error.strerror}.") from None
+    return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
 
 class Pool:

@@ -30,7 +30,7 @@ def submit(
     stream: int,
     value: int,
     note: bytes = ...,
-    shape: tuple[NDArray[uint64], NDArray[uint64], int, int, bool] = ...,
+    shape: tuple[NDArray[uint64], NDArray[uint64], int, int, bool, NDArray[uint64]] = ...,
     /,
 ) -> None: ...
 def next_event(channel: Handle, /) -> tuple[int, int, int, int, bytes] | None:

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from disagg.errors import PeerLostError
 from disagg.transport.library import native
+from disagg.transport.segments import Mapping
 
 if TYPE_CHECKING:
     from disagg.transport._native import Context
 
 log = logging.getLogger(__name__)
+Table = NDArray[np.uint64]
+_NO_SEGMENTS = np.empty((0, 3), np.uint64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +29,8 @@ class Region:
     block, not one per block and layer.
     """
 
-    runs: NDArray[np.uint64]  # rows of (address, block_stride, token_stride, length), in bytes
-    units: NDArray[np.uint64]  # rows of (first_run, run_count, block, token)
+    runs: Table  # rows of (address, block_stride, token_stride, length), in bytes
+    units: Table  # rows of (first_run, run_count, block, token)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Channel:
         self._handle = native.create_channel(context)
         self._stream_ids = itertools.count(1)
         self._thread: threading.Thread | None = None
+        self._mapping: Mapping | None = None
+        self.mapped = False  # whether the receiving end copies from the sender's pool
 
     @property
     def address(self) -> bytes:
@@ -82,10 +87,15 @@ class Channel:
         self._thread = threading.Thread(target=self._dispatch, args=(listener,), name="disagg-events", daemon=True)
         self._thread.start()
 
+    def pull_from(self, mapping: Mapping) -> None:
+        """Have later receives copy from the sender's pool. It is unmapped when the channel has been fenced."""
+        self._mapping, self.mapped = mapping, True
+
     def receive(self, region: Region, framing: Framing, note: bytes) -> int:
         """Open a stream into `region`, which must stay valid until it has finished. Returns its id."""
         stream = next(self._stream_ids)
-        native.submit(self._handle, native.COMMAND_RECEIVE, stream, 0, note, _shape(region, framing))
+        shape = _shape(region, framing, mapping.table if (mapping := self._mapping) else _NO_SEGMENTS)
+        native.submit(self._handle, native.COMMAND_RECEIVE, stream, 0, note, shape)
         return stream
 
     def cancel(self, stream: int) -> None:
@@ -94,7 +104,7 @@ class Channel:
 
     def send(self, stream: int, region: Region, framing: Framing, ready: int) -> None:
         """Start to send `region`, of which the first `ready` bytes may be read."""
-        native.submit(self._handle, native.COMMAND_SEND, stream, ready, b"", _shape(region, framing))
+        native.submit(self._handle, native.COMMAND_SEND, stream, ready, b"", _shape(region, framing, _NO_SEGMENTS))
 
     def advance(self, stream: int, ready: int) -> None:
         native.submit(self._handle, native.COMMAND_ADVANCE, stream, ready)
@@ -120,18 +130,20 @@ class Channel:
                     case native.EVENT_CONNECTED:
                         listener.on_connected(note.decode().split())
                     case native.EVENT_OPENED:
+                        self.mapped = bool(size)
                         listener.on_opened(stream, note)
                     case native.EVENT_READ:
                         listener.on_read(stream, size, checksum)
                     case native.EVENT_FINISHED:
                         listener.on_finished(stream, size, checksum, note)
                     case native.EVENT_CLOSED:
+                        self._mapping = None  # or a dead peer's pool would stay in memory
                         listener.on_closed(note.decode())
             except Exception:
                 log.exception("closing a channel whose listener failed")
                 self.close(force=True)  # a lost event would leave a handoff waiting for ever
 
 
-def _shape(region: Region, framing: Framing) -> tuple[NDArray[np.uint64], NDArray[np.uint64], int, int, bool]:
+def _shape(region: Region, framing: Framing, segments: Table) -> tuple[Table, Table, int, int, bool, Table]:
     runs, units = (np.ascontiguousarray(table, np.uint64) for table in (region.runs, region.units))
-    return runs, units, framing.message_size, framing.in_flight, framing.checksum
+    return runs, units, framing.message_size, framing.in_flight, framing.checksum, segments

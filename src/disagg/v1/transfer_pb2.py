@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64isagg/v1/transfer.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"\xe5\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\x05\x12\x0c\n\x04link\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x08\x12\x15\n\rstall_timeout\x18\x07 \x01(\x01\x12\x14\n\x0cmessage_size\x18\x08 \x01(\x03\x12\x11\n\tin_flight\x18\t \x01(\x05\x12$\n\x06orders\x18\n \x03(\x0b\x32\x14.disagg.v1.AxisOrder\"8\n\tAxisOrder\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06tensor\x18\x02 \x01(\t\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\"`\n\nHelloReply\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.disagg.v1.HelloH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"\x92\x01\n\x04Open\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\x12\x10\n\x08manifest\x18\x03 \x01(\x0c\x12(\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\"\x93\x01\n\x04Seal\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x15\n\rseed_position\x18\x03 \x01(\x05\x12\x10\n\x08manifest\x18\x04 \x01(\x0c\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x0e\n\x06waited\x18\x07 \x01(\x01\"W\n\x03\x45nd\x12\x1f\n\x04seal\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.SealH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result2>\n\x08Transfer\x12\x32\n\x07\x43onnect\x12\x10.disagg.v1.Hello\x1a\x15.disagg.v1.HelloReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64isagg/v1/transfer.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"\x8b\x02\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\x05\x12\x0c\n\x04link\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x08\x12\x15\n\rstall_timeout\x18\x07 \x01(\x01\x12\x14\n\x0cmessage_size\x18\x08 \x01(\x03\x12\x11\n\tin_flight\x18\t \x01(\x05\x12$\n\x06orders\x18\n \x03(\x0b\x32\x14.disagg.v1.AxisOrder\x12$\n\x08segments\x18\x0b \x03(\x0b\x32\x12.disagg.v1.Segment\"W\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\x06\x12\x0c\n\x04size\x18\x05 \x01(\x03\"8\n\tAxisOrder\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06tensor\x18\x02 \x01(\t\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\"`\n\nHelloReply\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.disagg.v1.HelloH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"\x92\x01\n\x04Open\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\x12\x10\n\x08manifest\x18\x03 \x01(\x0c\x12(\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\"\x93\x01\n\x04Seal\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x15\n\rseed_position\x18\x03 \x01(\x05\x12\x10\n\x08manifest\x18\x04 \x01(\x0c\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x0e\n\x06waited\x18\x07 \x01(\x01\"W\n\x03\x45nd\x12\x1f\n\x04seal\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.SealH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result2>\n\x08Transfer\x12\x32\n\x07\x43onnect\x12\x10.disagg.v1.Hello\x1a\x15.disagg.v1.HelloReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,17 +33,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg.v1.transfer_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HELLO']._serialized_start=66
-  _globals['_HELLO']._serialized_end=295
-  _globals['_AXISORDER']._serialized_start=297
-  _globals['_AXISORDER']._serialized_end=353
-  _globals['_HELLOREPLY']._serialized_start=355
-  _globals['_HELLOREPLY']._serialized_end=451
-  _globals['_OPEN']._serialized_start=454
-  _globals['_OPEN']._serialized_end=600
-  _globals['_SEAL']._serialized_start=603
-  _globals['_SEAL']._serialized_end=750
-  _globals['_END']._serialized_start=752
-  _globals['_END']._serialized_end=839
-  _globals['_TRANSFER']._serialized_start=841
-  _globals['_TRANSFER']._serialized_end=903
+  _globals['_HELLO']._serialized_end=333
+  _globals['_SEGMENT']._serialized_start=335
+  _globals['_SEGMENT']._serialized_end=422
+  _globals['_AXISORDER']._serialized_start=424
+  _globals['_AXISORDER']._serialized_end=480
+  _globals['_HELLOREPLY']._serialized_start=482
+  _globals['_HELLOREPLY']._serialized_end=578
+  _globals['_OPEN']._serialized_start=581
+  _globals['_OPEN']._serialized_end=727
+  _globals['_SEAL']._serialized_start=730
+  _globals['_SEAL']._serialized_end=877
+  _globals['_END']._serialized_start=879
+  _globals['_END']._serialized_end=966
+  _globals['_TRANSFER']._serialized_start=968
+  _globals['_TRANSFER']._serialized_end=1030
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders")
+    __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders", "segments")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     LINK_FIELD_NUMBER: _ClassVar[int]
     UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Hello(_message.Message):
     MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     ORDERS_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     link: int
     ucx_address: bytes
@@ -29,7 +30,22 @@ class Hello(_message.Message):
     message_size: int
     in_flight: int
     orders: _containers.RepeatedCompositeFieldContainer[AxisOrder]
-    def __init__(self, protocol: _Optional[int] = ..., link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ...) -> None: ...
+    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    def __init__(self, protocol: _Optional[int] = ..., link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("pid", "descriptor", "name", "address", "size")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    name: str
+    address: int
+    size: int
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ..., address: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class AxisOrder(_message.Message):
     __slots__ = ("group", "tensor", "axes")

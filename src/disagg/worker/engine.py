@@ -13,16 +13,16 @@ import torch
 from disagg.cache.paged import PagedCache, Table
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import Config, Role
-from disagg.config.values import format_size, join_address, split_address
+from disagg.config.values import join_address, split_address
 from disagg.engine.model import Model
 from disagg.engine.probe import plan_cache
 from disagg.engine.reference import check_paging
 from disagg.engine.runner import Runner
-from disagg.errors import DisaggError, HandoffError, RequestError, SettingError
+from disagg.errors import ConfigError, DisaggError, HandoffError, RequestError, SettingError
 from disagg.transfer.agent import Agent
 from disagg.transfer.control import CoordinatorControl
 from disagg.transfer.handoff import Handoff
-from disagg.transfer.pool import Pool
+from disagg.transfer.pool import Pool, allocate
 from disagg.v1 import coordinator_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ class Engine:
             log.warning("%s", notice)
         self.layout, self.max_tokens = plan.layout, plan.max_tokens
         try:
-            self.cache = PagedCache(self.layout, pool.block_size, poison=config.debug.audit)
-        except RuntimeError:
-            raise SettingError(f"{role}.cache_size", f"{format_size(pool.cache_size)} cannot be allocated.") from None
+            self.cache = PagedCache(self.layout, pool.block_size, poison=config.debug.audit, allocate=allocate)
+        except ConfigError as error:
+            raise SettingError(f"{role}.cache_size", str(error)) from None
         self.agent = Agent(
             Pool(self.layout, self.cache.tensors),
             config.transfer,

@@ -10,6 +10,13 @@
  * After END the receiver lets `count` messages land and withdraws its other receives, which nothing can match.
  * EVENT_FINISHED then says that the stream's memory will never be touched again. Notes are opaque here.
  *
+ * A receiver that has the sender's pool mapped takes no messages. It copies for itself, so it can stop at any moment:
+ *
+ *     receiver: PULL(note)
+ *     sender:   READY(bytes, region), READY(bytes)   meanwhile it sums its own pool
+ *     receiver: COPIED                               only now has the pool been read, so only now may it be sealed
+ *     sender:   END(0, note)
+ *
  * A peer that dies or stays silent for the stall time cannot send END. Then the channel is fenced: the endpoint is
  * closed by force and the worker destroyed before EVENT_CLOSED goes out. Each peer has a worker of its own, so that
  * this harms no other peer, and a frozen one cannot block a shared-memory queue that others use.
@@ -31,6 +38,7 @@
 #include <unistd.h>
 
 #define CONTROL_TAG (1ull << 63)
+#define MAX_STREAM_ID ((CONTROL_TAG >> SEQUENCE_BITS) - 1)
 #define HEADER_SIZE sizeof(((parcel_t *)0)->header)
 #define SPIN_SECONDS 500e-6 /* how long to keep polling after the last activity, while a stream is open */
 #define NAP_SECONDS 200e-6  /* how long to sleep when UCX has work queued and so will not wake us */
@@ -156,14 +164,25 @@ static parcel_t *dequeue_frame(channel_t *channel, queue_t *queue) {
     return NULL;
 }
 
-/* `source`, if given, supplies the note. */
-static void send_frame(channel_t *channel, kind_t kind, uint64_t id, uint64_t value, const parcel_t *source) {
-    parcel_t *frame = parcel_new(kind, id, value, source ? source->note : NULL, source ? source->note_length : 0);
+static void send_parcel(channel_t *channel, parcel_t *frame) {
     if (!allocated(channel, frame)) return;
     frame->header.link = channel->link;
     size_t length = HEADER_SIZE + frame->note_length;
     enqueue_frame(channel, &channel->outbox, frame,
                   ucp_tag_send_nbx(channel->endpoint, &frame->header, length, CONTROL_TAG, &FRAME_PARAMETERS));
+}
+
+/* `source`, if given, supplies the note. */
+static void send_frame(channel_t *channel, kind_t kind, uint64_t id, uint64_t value, const parcel_t *source) {
+    send_parcel(channel, parcel_new(kind, id, value, source ? source->note : NULL, source ? source->note_length : 0));
+}
+
+static void send_region(channel_t *channel, const stream_t *stream) {
+    size_t size = region_packed_size(&stream->region);
+    if (size > MAX_NOTE) return fail(channel, "the handoff has too many pieces to be copied from a mapped pool");
+    parcel_t *frame = parcel_new(FRAME_READY, stream->id, stream->ready, NULL, size);
+    if (frame) region_pack(&stream->region, frame->note);
+    send_parcel(channel, frame);
 }
 
 static void discard(channel_t *channel, ucp_tag_message_h message) {
@@ -221,14 +240,15 @@ static void accept_stream(channel_t *channel, const parcel_t *open) {
     if (!allocated(channel, stream)) return;
     stream->id = open->header.id;
     stream->credit = open->header.value;
+    stream->pulled = open->header.kind == FRAME_PULL;
     adopt(channel, stream);
-    emit(channel, parcel_new(EVENT_OPENED, stream->id, 0, open->note, open->note_length));
+    emit(channel, parcel_new(EVENT_OPENED, stream->id, stream->pulled, open->note, open->note_length));
 }
 
 /* Consumes the frame. */
 static void handle_frame(channel_t *channel, parcel_t *frame) {
     uint64_t kind = frame->header.link == channel->link ? frame->header.kind : UINT64_MAX;
-    stream_t *stream = find(channel, frame->header.id, kind == FRAME_END);
+    stream_t *stream = find(channel, frame->header.id, kind == FRAME_END || kind == FRAME_READY);
     if (kind <= FRAME_BYE) {
         channel->heard_at = channel->now;
         if (!channel->connected) announce_connection(channel);
@@ -236,10 +256,16 @@ static void handle_frame(channel_t *channel, parcel_t *frame) {
     if (kind == FRAME_BYE) {
         channel->peer_left = true;
         say_goodbye(channel);
-    } else if (kind == FRAME_OPEN && !stream && frame->header.id < CONTROL_TAG >> SEQUENCE_BITS) {
+    } else if ((kind == FRAME_OPEN || kind == FRAME_PULL) && !stream && frame->header.id <= MAX_STREAM_ID) {
         accept_stream(channel, frame);
     } else if (kind == FRAME_CREDIT && stream) {
         stream->credit = frame->header.value;
+    } else if (kind == FRAME_READY && stream && stream->pulled) {
+        if (!stream->started) stream->failed = region_unpack(&stream->pull.source, frame->note, frame->note_length);
+        stream->started = true;
+        stream->ready = frame->header.value;
+    } else if (kind == FRAME_COPIED && stream) {
+        stream->copied = true;
     } else if (kind == FRAME_CANCEL && stream) {
         end_sending(channel, stream, NULL);
     } else if (kind == FRAME_END && stream && !stream->ended) {
@@ -261,8 +287,8 @@ static void handle_command(channel_t *channel, parcel_t *command) {
     } else if (kind == COMMAND_RECEIVE) {
         command->stream = NULL;
         adopt(channel, given);
-        stream_post_receives(given, channel->worker, channel->datatype);
-        send_frame(channel, FRAME_OPEN, given->id, given->posted, command);
+        if (!given->pulled) stream_post_receives(given, channel->worker, channel->datatype);
+        send_frame(channel, given->pulled ? FRAME_PULL : FRAME_OPEN, given->id, given->posted, command);
     } else if (!stream) {
         /* It has finished, and the event that says so is on its way. */
     } else if (kind == COMMAND_SEND && !stream->started) {
@@ -273,8 +299,10 @@ static void handle_command(channel_t *channel, parcel_t *command) {
         stream->summed = given->summed;
         stream->ready = value;
         stream->started = true;
+        if (stream->pulled && !stream->ended) send_region(channel, stream);
     } else if (kind == COMMAND_ADVANCE) {
         stream->ready = value;
+        if (stream->pulled && stream->started && !stream->ended) send_frame(channel, FRAME_READY, stream->id, value, NULL);
     } else if (kind == COMMAND_END) {
         end_sending(channel, stream, command);
     } else if (kind == COMMAND_CANCEL) {
@@ -283,26 +311,39 @@ static void handle_command(channel_t *channel, parcel_t *command) {
     parcel_free(command);
 }
 
+static bool step_receiving(channel_t *channel, stream_t *stream) {
+    bool busy = false;
+    if (!stream->pulled) {
+        if (stream_post_receives(stream, channel->worker, channel->datatype))
+            send_frame(channel, FRAME_CREDIT, stream->id, stream->posted, NULL);
+    } else if (stream->started && !stream->copied && !stream->failed) {
+        busy = stream_pull(stream);
+        stream->copied = stream->moved == stream->pull.source.size || stream->moved == stream->region.size;
+        if (stream->copied) send_frame(channel, FRAME_COPIED, stream->id, 0, NULL);
+    }
+    if (stream->failed) cancel_receiving(channel, stream);
+    return busy;
+}
+
+static bool step_sending(channel_t *channel, stream_t *stream) {
+    bool busy = stream->pulled ? stream_pull(stream) : stream_post_sends(stream, channel->endpoint);
+    bool read = stream->moved == stream->region.size && (stream->copied || !stream->pulled);
+    if (stream->failed) {
+        fail(channel, "a message could not be sent"); /* the peer cannot tell how much of it to expect */
+    } else if (read && !stream->reported) {
+        stream->reported = true;
+        report(channel, EVENT_READ, stream);
+    }
+    return busy;
+}
+
 static bool step_stream(channel_t *channel, stream_t *stream) {
     bool busy = stream_retire(stream);
     if (stream->stirred) channel->heard_at = channel->now;
     stream->stirred = false;
     if (stream->ended) return busy;
-
-    if (stream->receiving) {
-        if (!stream->cancelled && stream_post_receives(stream, channel->worker, channel->datatype))
-            send_frame(channel, FRAME_CREDIT, stream->id, stream->posted, NULL);
-        if (stream->failed) cancel_receiving(channel, stream);
-    } else if (stream->started) {
-        busy |= stream_post_sends(stream, channel->endpoint);
-        if (stream->failed) {
-            fail(channel, "UCX could not send a message"); /* the peer cannot tell how much of it to expect */
-        } else if (!stream->reported && stream->retired == stream_message_count(stream)) {
-            stream->reported = true;
-            report(channel, EVENT_READ, stream);
-        }
-    }
-    return busy;
+    if (stream->receiving) return (!stream->cancelled && step_receiving(channel, stream)) | busy;
+    return (stream->started && step_sending(channel, stream)) | busy;
 }
 
 /* ---- The loop ---- */

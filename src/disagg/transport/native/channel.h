@@ -2,13 +2,16 @@
 #pragma once
 #include "stream.h"
 
-#define MAX_NOTE (16 << 20)
+#define MAX_NOTE (64 << 20)
 
 typedef enum {
     /* Frames, between the two ends. */
     FRAME_PING,
     FRAME_OPEN,   /* value: the first credit; note */
     FRAME_CREDIT, /* value: receives posted so far */
+    FRAME_PULL,   /* in place of OPEN; note */
+    FRAME_READY,  /* value: bytes that may be copied; the first has the sender's region as its note */
+    FRAME_COPIED,
     FRAME_CANCEL,
     FRAME_END, /* value: messages sent; note */
     FRAME_BYE,
@@ -21,7 +24,7 @@ typedef enum {
     COMMAND_CLOSE, /* value: whether to say goodbye first */
     /* Events, to Python. */
     EVENT_CONNECTED, /* note: the transports of the endpoint's lanes */
-    EVENT_OPENED,    /* note */
+    EVENT_OPENED,    /* value: whether it is pulled; note */
     EVENT_READ,      /* value: bytes; checksum */
     EVENT_FINISHED,  /* value: bytes; checksum; the note of the END received */
     EVENT_CLOSED,    /* note: why. Every stream has finished with it */

@@ -2,6 +2,7 @@
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
+#include <ucp/api/ucp.h>
 
 /* The sum, mod 2^64, over a stream's little-endian 8-byte words w_i (the last one zero-padded) of
  *
@@ -15,9 +16,11 @@ typedef struct {
     uint8_t partial[8]; /* the first position % 8 bytes of an unfinished word */
 } checksum_t;
 
-void checksum_update(checksum_t *checksum, const char *data, size_t length);
+void checksum_pieces(checksum_t *checksum, const ucp_dt_iov_t *pieces, size_t count);
 uint64_t checksum_finish(const checksum_t *checksum);
 
-/* memcpy that does not read the destination into the cache first. Other cores see it after copy_fence(). */
-void copy_streaming(char *to, const char *from, size_t length);
+/* Copies one piece of a stream of `total` bytes into a pool, and adds it to `checksum`, if given, in the same pass.
+ * `next`, where the following piece is read from, is only a hint. With AVX2, a large stream is stored without reading
+ * the destination into the cache first, and other cores see it after copy_fence(). Elsewhere this is memcpy. */
+void copy_in(char *to, const char *from, size_t length, const char *next, uint64_t total, checksum_t *checksum);
 void copy_fence(void);

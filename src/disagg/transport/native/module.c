@@ -82,15 +82,25 @@ static PyObject *connect_channel(UNUSED PyObject *module, PyObject *args) {
     return status == UCS_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
 
-/* `shape` is (runs, units, message_size, in_flight, checksum). */
+/* `shape` is (runs, units, message_size, in_flight, checksum, segments). With segments, a receive is pulled. */
 static stream_t *parse_stream(PyObject *shape) {
-    Py_buffer runs, units;
+    Py_buffer runs, units, segments;
     u64 message_size, in_flight;
     int summed;
-    if (!PyArg_ParseTuple(shape, "y*y*KKp", &runs, &units, &message_size, &in_flight, &summed)) return NULL;
+    if (!PyArg_ParseTuple(shape, "y*y*KKpy*", &runs, &units, &message_size, &in_flight, &summed, &segments))
+        return NULL;
     stream_t *stream = calloc(1, sizeof *stream);
     const char *problem = "out of memory";
     if (stream) problem = region_init(&stream->region, runs.buf, runs.len, units.buf, units.len);
+    if (!problem && segments.len) {
+        stream->pulled = true;
+        stream->pull.segment_count = segments.len / sizeof(segment_t);
+        if ((stream->pull.segments = malloc(segments.len)))
+            memcpy(stream->pull.segments, segments.buf, segments.len);
+        else
+            problem = "out of memory";
+    }
+    PyBuffer_Release(&segments);
     PyBuffer_Release(&runs);
     PyBuffer_Release(&units);
     if (!problem) {

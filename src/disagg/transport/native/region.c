@@ -21,15 +21,16 @@ static const char *measure(region_t *region, size_t run_count, size_t unit_count
 const char *region_init(region_t *region, const void *runs, size_t run_bytes, const void *units, size_t unit_bytes) {
     *region = (region_t){0};
     if (run_bytes % sizeof(run_t) || unit_bytes % sizeof(unit_t)) return "a table is not made of whole rows";
-    size_t run_count = run_bytes / sizeof(run_t);
-    uint64_t *before = malloc((run_count + 1) * sizeof *before); /* bytes ahead of each run */
+    region->run_count = run_bytes / sizeof(run_t);
+    region->unit_count = unit_bytes / sizeof(unit_t);
+    uint64_t *before = malloc((region->run_count + 1) * sizeof *before); /* bytes ahead of each run */
     region->runs = malloc(run_bytes + 1);
     region->units = malloc(unit_bytes + 1);
     const char *problem = "out of memory";
     if (before && region->runs && region->units) {
         memcpy(region->runs, runs, run_bytes);
         memcpy(region->units, units, unit_bytes);
-        problem = measure(region, run_count, unit_bytes / sizeof(unit_t), before);
+        problem = measure(region, region->run_count, region->unit_count, before);
     }
     free(before);
     if (problem) region_free(region);
@@ -40,6 +41,25 @@ void region_free(region_t *region) {
     free(region->runs);
     free(region->units);
     *region = (region_t){0};
+}
+
+size_t region_packed_size(const region_t *region) {
+    return 8 + region->run_count * sizeof(run_t) + region->unit_count * sizeof(unit_t);
+}
+
+void region_pack(const region_t *region, char *bytes) {
+    uint64_t run_count = region->run_count;
+    bytes = mempcpy(bytes, &run_count, 8);
+    bytes = mempcpy(bytes, region->runs, run_count * sizeof(run_t));
+    memcpy(bytes, region->units, region->unit_count * sizeof(unit_t));
+}
+
+const char *region_unpack(region_t *region, const char *bytes, size_t size) {
+    uint64_t run_count = UINT64_MAX;
+    if (size >= 8) memcpy(&run_count, bytes, 8);
+    if (run_count > (size - 8) / sizeof(run_t)) return "a region is cut short";
+    size_t run_bytes = run_count * sizeof(run_t);
+    return region_init(region, bytes + 8, run_bytes, bytes + 8 + run_bytes, size - 8 - run_bytes);
 }
 
 static bool append(pieces_t *pieces, char *address, size_t length) {

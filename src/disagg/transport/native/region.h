@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     run_t *runs;
     unit_t *units;
+    size_t run_count, unit_count;
     uint64_t size;              /* bytes in all */
     uint64_t unit, run, offset; /* where region_take() goes on */
 } region_t;
@@ -28,6 +29,11 @@ typedef struct {
 /* Copies both tables. Returns NULL, or what is wrong with them. */
 const char *region_init(region_t *region, const void *runs, size_t run_bytes, const void *units, size_t unit_bytes);
 void region_free(region_t *region);
+
+/* A region as it travels: the number of runs, then both tables. */
+size_t region_packed_size(const region_t *region);
+void region_pack(const region_t *region, char *bytes);
+const char *region_unpack(region_t *region, const char *bytes, size_t size);
 
 /* Lists the next `length` bytes, which must exist, merging adjacent pieces. False when out of memory. */
 bool region_take(region_t *region, uint64_t length, pieces_t *pieces);

@@ -4,9 +4,6 @@
 #include "stream.h"
 
 #include <stdlib.h>
-#include <string.h>
-
-#define STREAMING_FROM (4 << 20) /* a smaller handoff fits in the cache, where decode is about to read it */
 
 static void *begin_unpack(void *context, void *message, size_t count) {
     (void)context, (void)count;
@@ -25,7 +22,7 @@ static ucs_status_t unpack(void *state, size_t offset, const void *fragment, siz
     stream->stirred = true;
 
     message->disordered |= stream->summed && message->offset + offset != message->checksum.position;
-    if (stream->summed && !message->disordered) checksum_update(&message->checksum, from, length);
+    checksum_t *checksum = stream->summed && !message->disordered ? &message->checksum : NULL;
 
     if (offset < message->piece_offset) message->piece = message->piece_offset = 0;
     while (length) {
@@ -37,10 +34,7 @@ static ucs_status_t unpack(void *state, size_t offset, const void *fragment, siz
             continue;
         }
         size_t taken = piece->length - within < length ? piece->length - within : length;
-        if (stream->region.size >= STREAMING_FROM)
-            copy_streaming((char *)piece->buffer + within, from, taken);
-        else
-            memcpy((char *)piece->buffer + within, from, taken);
+        copy_in((char *)piece->buffer + within, from, taken, from + taken, stream->region.size, checksum);
         from += taken;
         offset += taken;
         length -= taken;
@@ -60,8 +54,7 @@ uint64_t stream_message_count(const stream_t *stream) {
 
 static void sum_pieces(message_t *message) {
     message->checksum = (checksum_t){.position = message->offset};
-    for (size_t i = 0; i < message->pieces.count; i++)
-        checksum_update(&message->checksum, message->pieces.items[i].buffer, message->pieces.items[i].length);
+    checksum_pieces(&message->checksum, message->pieces.items, message->pieces.count);
 }
 
 /* The next message, if it has a free place and lies within the first `limit` bytes. */
@@ -118,6 +111,24 @@ bool stream_post_receives(stream_t *stream, ucp_worker_h worker, ucp_datatype_t 
     return stream->posted > before;
 }
 
+static uint64_t least(uint64_t one, uint64_t other) { return one < other ? one : other; }
+
+bool stream_pull(stream_t *stream) {
+    pull_t *pull = &stream->pull;
+    uint64_t limit = least(stream->ready, stream->receiving ? least(pull->source.size, stream->region.size)
+                                                            : stream->region.size);
+    if (stream->failed || stream->moved >= limit) return false;
+    uint64_t length = limit - stream->moved;
+    if (stream->receiving || stream->summed) {
+        length = least(length, stream->message_size);
+        stream->failed = stream->receiving ? !pull_copy(pull, &stream->region, length, stream->summed)
+                                           : !pull_sum(pull, &stream->region, length);
+    }
+    if (!stream->failed) stream->moved += length;
+    stream->checksum = checksum_finish(&pull->checksum);
+    return true;
+}
+
 bool stream_retire(stream_t *stream) {
     uint64_t before = stream->retired;
     for (; stream->retired < stream->posted; stream->retired++) {
@@ -152,6 +163,7 @@ void stream_abandon(stream_t *stream) {
 void stream_free(stream_t *stream) {
     for (size_t i = 0; i < MAX_IN_FLIGHT; i++) free(stream->messages[i].pieces.items);
     region_free(&stream->region);
+    pull_free(&stream->pull);
     free(stream->end);
     free(stream);
 }

@@ -1,8 +1,7 @@
 /* One handoff's bytes between one pair of ranks: a region cut into equal messages, a few in flight at a time.
  * Only the channel's thread touches a stream once it has been submitted. */
 #pragma once
-#include "kernels.h"
-#include "region.h"
+#include "pull.h"
 
 #define MAX_IN_FLIGHT 64
 #define SEQUENCE_BITS 24 /* a data tag is (stream id << SEQUENCE_BITS | message number), and is never used twice */
@@ -32,11 +31,15 @@ struct stream {
     bool stirred;             /* a fragment has landed since the channel last looked */
 
     /* The protocol's state, which channel.c keeps. */
-    uint64_t credit, ready; /* sender: messages granted, and bytes that may be read */
-    bool started, reported; /* sender: it has a region; EVENT_READ has gone out */
+    uint64_t credit, ready; /* messages granted to the sender, and bytes that may be read */
+    bool started, reported; /* the sender's region is known; EVENT_READ has gone out */
     bool cancelled;         /* CANCEL was sent or received */
     bool ended;             /* END was sent or received */
     struct parcel *end;     /* receiver: that END */
+
+    bool pulled; /* it has no messages: the receiver copies from the mapped pool */
+    bool copied; /* COPIED was sent or received */
+    pull_t pull;
 
     message_t messages[MAX_IN_FLIGHT];
 };
@@ -49,6 +52,9 @@ uint64_t stream_message_count(const stream_t *stream);
 /* Each posts as many messages as may go now, and says whether there were any. */
 bool stream_post_sends(stream_t *stream, ucp_ep_h endpoint);
 bool stream_post_receives(stream_t *stream, ucp_worker_h worker, ucp_datatype_t datatype);
+
+/* For a pulled stream: copies, or on the sender sums, up to a message's worth of what is ready. Says whether it did. */
+bool stream_pull(stream_t *stream);
 
 /* Takes back, in order, the messages that UCX has finished with. Says whether there were any. */
 bool stream_retire(stream_t *stream);

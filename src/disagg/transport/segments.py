@@ -1,0 +1,85 @@
+"""Memory that another process on this machine can map, so that a handoff takes one copy rather than two.
+
+A segment is a sealed memfd. It takes no room in /dev/shm, cannot shrink under a reader, and is gone with the last
+process that maps it. Peers map it read-only, through /proc, which works for the same user in the same PID namespace.
+"""
+
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+_PREFIX = "disagg-pool-"
+
+
+@dataclass(frozen=True)
+class Segment:
+    pid: int
+    descriptor: int
+    name: str  # random, so that it tells this segment from whatever has the same numbers on another machine
+    address: int  # in its owner
+    size: int
+
+
+_live: dict[str, Segment] = {}
+
+
+def create(size: int) -> mmap.mmap:
+    """`size` zero bytes, all resident. Raises OSError if they are not to be had."""
+    if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        raise OSError(errno.ENOMEM, "it is more memory than this machine has")
+    name = secrets.token_hex(16)
+    descriptor = os.memfd_create(_PREFIX + name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    except OSError:
+        os.close(descriptor)
+        raise
+    _live[name] = Segment(os.getpid(), descriptor, name, _address(memory), size)
+    weakref.finalize(memory, lambda: os.close(_live.pop(name).descriptor))
+    return memory
+
+
+def holding(addresses: Iterable[int]) -> list[Segment]:
+    """This process's segments that hold `addresses`, or none unless they hold them all."""
+    live = list(_live.values())
+    found = [next((s for s in live if 0 <= address - s.address < s.size), None) for address in addresses]
+    return [] if None in found else list(dict.fromkeys(filter(None, found)))
+
+
+class Mapping:
+    """A peer's segments, mapped for as long as this lives. Raises OSError if one cannot be."""
+
+    def __init__(self, segments: Iterable[Segment]) -> None:
+        self._memory = {segment: _map(segment) for segment in segments}
+        rows = [(segment.address, _address(memory), segment.size) for segment, memory in self._memory.items()]
+        self.table: NDArray[np.uint64] = np.array(rows, np.uint64)  # rows of (theirs, ours, size)
+
+
+def _map(segment: Segment) -> mmap.mmap:
+    # The peer chose the path. O_PATH names the file without opening it, so that nothing but a segment is ever opened.
+    handle = os.open(f"/proc/{segment.pid}/fd/{segment.descriptor}", os.O_PATH)
+    try:
+        if os.readlink(path := f"/proc/self/fd/{handle}") != f"/memfd:{_PREFIX}{segment.name} (deleted)":
+            raise OSError(errno.ENOENT, f"process {segment.pid} here is not the one that has the pool")
+        with open(path, "rb", buffering=0) as file:
+            if not fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                raise OSError(errno.EINVAL, "the pool is not sealed")
+            if not 0 < segment.size <= os.fstat(file.fileno()).st_size:
+                raise OSError(errno.EINVAL, "the pool does not have the size declared")
+            return mmap.mmap(file.fileno(), segment.size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+    finally:
+        os.close(handle)
+
+
+def _address(memory: mmap.mmap) -> int:
+    return int(np.frombuffer(memory, np.uint8).ctypes.data)
