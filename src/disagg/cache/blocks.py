@@ -1,5 +1,6 @@
-"""Who owns each block of one group, and what it holds."""
+"""Who holds each block of one group, what it holds, and which blocks are kept for their content."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,35 +13,79 @@ class Stamp(NamedTuple):
 
 
 class Blocks:
+    """A published block is final, and may have many holders. With none it stays cached until its room is needed."""
+
     def __init__(self, count: int) -> None:
         self.count = count
-        self.generations = [0] * count  # rises each time a block is given back
+        self.generations = [0] * count  # rises each time a block loses its last holder
         self.stamps: list[Stamp | None] = [None] * count
+        self.published: dict[bytes, int] = {}  # by content
+        self._holders = [0] * count
         self._free = list(reversed(range(count)))
-        self._owned = [False] * count
+        self._cached: OrderedDict[int, bytes] = OrderedDict()  # the next to be evicted comes first
 
     @property
     def available(self) -> int:
-        return len(self._free)
+        return len(self._free) + len(self._cached)
 
     @property
     def in_use(self) -> int:
         return self.count - self.available
 
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def cost(self, shared: Iterable[int]) -> int:
+        """How many fewer blocks are available once these published ones are held."""
+        return sum(block in self._cached for block in shared)
+
     def take(self) -> int:
+        if not self._free:
+            self.evict(next(iter(self._cached.values())))
         block = self._free.pop()
-        self._owned[block] = True
+        self._holders[block] = 1
         return block
 
-    def give_back(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # so that they are next taken in the same order
-            if not self._owned[block]:
+    def share(self, block: int) -> None:
+        self._cached.pop(block, None)
+        self._holders[block] += 1
+
+    def stamp(self, block: int, stamp: Stamp, *, final: bool = False) -> None:
+        """A `final` block is published, unless another with the same content is."""
+        self.stamps[block] = stamp
+        if final:
+            self.published.setdefault(stamp.content, block)
+
+    def give_back(self, blocks: Sequence[int]) -> list[int]:
+        """Returns those that have become free. A prefix's end is evicted before its start."""
+        freed = []
+        for block in reversed(blocks):  # which also has free blocks taken again in the same order
+            if not self._holders[block]:
                 raise RuntimeError(f"block {block} was freed twice")
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
             self.generations[block] += 1
-            self.stamps[block], self._owned[block] = None, False
+            if (stamp := self.stamps[block]) and self.published.get(stamp.content) == block:
+                self._cached[block] = stamp.content
+            else:
+                self.stamps[block] = None
+                freed.append(block)
+        self._free += freed
+        return freed
+
+    def evict(self, content: bytes) -> None:
+        """Free the block that has this content, if it is only cached."""
+        if (block := self.published.get(content, -1)) in self._cached:
+            del self.published[content], self._cached[block]
+            self.stamps[block] = None
             self._free.append(block)
 
     def audit(self, held: Iterable[int]) -> None:
-        """Raise unless every block is either free or in `held`, and only once."""
-        if sorted([*held, *self._free]) != list(range(self.count)):
+        """Raise unless every block is free, cached or in `held`, and only published ones are in it twice."""
+        holders, published = Counter(held), set(self.published.values())
+        if sorted([*holders, *self._free, *self._cached]) != list(range(self.count)) or any(
+            count != self._holders[block] or (count > 1 and block not in published) for block, count in holders.items()
+        ):
             raise RuntimeError("a block has leaked, or has two owners")

@@ -1,140 +1,151 @@
-"""A worker's paged cache: the tensors, and each request's table of blocks in them."""
+"""Which request holds which blocks of a worker's cache. It is kept once, by the leader, for all ranks.
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+The prefix cache is these same blocks. One is published when it is full, never before a step or a commit has vouched
+for it, and is not written again. Recurrent state changes with every token, so it is published as checkpoints: copies
+of a slot, taken at block edges.
+"""
 
-import torch
-import xxhash
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from disagg.cache.blocks import Blocks, Stamp
+from disagg.cache.blocks import Blocks
+from disagg.cache.hits import Finder, Hit
+from disagg.cache.table import NO_BLOCK, Table
 from disagg.contract.layout import Group, Layout
-from disagg.contract.tokens import block_hashes
-
-NO_BLOCK = -1
-Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 
-def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype)
+class Contents(Protocol):
+    """The tensors behind the blocks, on every rank."""
 
+    def recycle(self, group: str, blocks: list[int]) -> None:
+        """What these blocks held is no longer wanted."""
 
-@dataclass(eq=False)
-class Table:
-    """One request's blocks, by group and ordinal. A state group's only entry is the slot."""
-
-    root: bytes  # the hash that its tokens' chain starts from
-    blocks: dict[str, list[int]] = field(default_factory=dict)
-    computed: int = 0
-    hashes: list[bytes] = field(default_factory=list)  # chained, for each block with a computed token
-
-    def held(self, group: str) -> list[int]:
-        return [block for block in self.blocks.get(group, ()) if block != NO_BLOCK]
+    def copy_state(self, group: str, source: int, target: int, position: int) -> None:
+        """Give slot `target` the state that `source` had after `position` tokens."""
 
 
 class PagedCache:
-    """Not thread-safe: one thread claims and releases, and must not release blocks that a step or a handoff is using.
+    """Not thread-safe: one thread claims and releases, and never blocks that a step or a handoff is using."""
 
-    With `poison`, blocks are filled with NaN as they change hands, so that a stale read shows in the logits.
-    """
-
-    def __init__(self, layout: Layout, block_size: int, *, poison: bool = False, allocate: Allocate = _empty) -> None:
-        self.layout, self.block_size, self._poison = layout, block_size, poison
+    def __init__(self, layout: Layout, block_size: int, contents: Contents, *, prefixes: bool = True) -> None:
+        self.layout, self.block_size, self._contents, self._prefixes = layout, block_size, contents, prefixes
         self.blocks = {group.name: Blocks(group.blocks) for group in layout.groups}
-        # [layer, block, token, head, ...], or [layer, slot, head, ...]
-        self.tensors = {
-            group.name: {
-                spec.name: allocate(
-                    (
-                        len(group.layers),
-                        *((group.blocks,) if group.is_state else (group.blocks, group.block_size)),
-                        spec.heads,
-                        *spec.axes.values(),
-                    ),
-                    getattr(torch, spec.dtype),
-                )
-                for spec in group.tensors
-            }
-            for group in layout.groups
-        }
+        self._states = [group.name for group in layout.groups if group.is_state]
+
+    def admit(self, table: Table, tokens: Sequence[int], cut: int, stop: int, *, receiving: bool = False) -> bool:
+        """Give an empty table what is cached of `tokens[:cut]` and what it takes to compute [cut, stop), or nothing.
+
+        It then stands at the hit's end, unless it is `receiving` the rest of `tokens[:cut]` in a handoff.
+        """
+        size, groups = self.block_size, self.layout.groups
+        table.hash_up_to(tokens, cut, size)
+        finder = Finder(self.blocks, table.hashes[: cut // size], size)
+        found = finder.to_receive(groups, cut) if receiving else finder.to_compute(groups)
+        # A hit can need more room than a miss: its checkpoint, and a window of its own.
+        hit = next((hit for hit in (found, Hit()) if self._claim(table, cut, stop, hit)), None)
+        if hit is None:
+            return False
+        table.reused, table.marks = hit.length, (found.junction, cut // size * size)
+        if hit.length and not receiving:
+            table.computed = hit.length
+            for name in self._states:
+                self.blocks[name].stamp(table.blocks[name][0], table.stamp_at(tokens, hit.length, size))
+        return True
 
     def claim(self, table: Table, start: int, stop: int) -> bool:
         """Give `table` what it takes to compute tokens [start, stop): all of it, or nothing."""
-        lacking = {}
-        for group in self.layout.groups:
-            ids = table.blocks.setdefault(group.name, [])
-            ordinals = range(1) if group.is_state else range(group.first_ordinal(start), group.blocks_for(stop))
-            if group.window is None:  # it has no gaps
-                ordinals = ordinals[len(ids) :]
-            lacking[group.name] = [i for i in ordinals if i >= len(ids) or ids[i] == NO_BLOCK]
-        if any(len(wanted) > self.blocks[name].available for name, wanted in lacking.items()):
-            return False
-        for name, wanted in lacking.items():
-            ids = table.blocks[name]
-            for ordinal in wanted:
-                ids.extend([NO_BLOCK] * (ordinal + 1 - len(ids)))
-                ids[ordinal] = self.blocks[name].take()
-            self._scrub(name, [ids[ordinal] for ordinal in wanted])
-        return True
+        return self._claim(table, start, stop, Hit())
 
-    def advance(self, table: Table, tokens: Sequence[int], computed: int) -> None:
-        """Record that the blocks now hold `tokens[:computed]`, and free those that have left the window."""
-        size, before = self.block_size, table.computed
-        first = before // size
-        parent = table.hashes[first - 1] if first else table.root
-        table.hashes[first:] = block_hashes(parent, tokens[first * size : computed], size)
-        table.computed = computed
+    def chunk_end(self, table: Table, end: int, most: int) -> int:
+        """Where the next chunk of a prompt should stop, so that state can be checkpointed after it."""
+        start, stop = table.computed, min(end, table.computed + most)
+        if not (self._states and self._prefixes):
+            return stop
+        edge = stop // self.block_size * self.block_size if stop < end else end
+        return min(place for place in (stop, edge, *table.marks) if place > start)
+
+    def commit(self, table: Table, tokens: Sequence[int], cut: int) -> None:
+        """Record that a handoff has brought `tokens[:cut]`."""
+        table.received = cut
+        self.advance(table, tokens, cut)
+
+    def advance(self, table: Table, tokens: Sequence[int], computed: int, *, drafted: bool = False) -> None:
+        """Record that the blocks now hold `tokens[:computed]`, and let go of those that have left the window.
+
+        After a `drafted` step the state at each of its tokens can still be had, not only that at its last.
+        """
+        size, before, table.computed = self.block_size, table.computed, computed
+        table.hash_up_to(tokens, computed, size)
+        ends = {i: min(computed, (i + 1) * size) for i in range(before // size, -(-computed // size))}
+        stamps = {ordinal: table.stamp_at(tokens, end, size) for ordinal, end in ends.items()}
         for group in self.layout.groups:
-            ids, stamps = table.blocks[group.name], self.blocks[group.name].stamps
+            ids, blocks = table.blocks[group.name], self.blocks[group.name]
             if group.is_state:
-                stamps[ids[0]] = Stamp(computed, table.hashes[-1])
+                blocks.stamp(ids[0], stamps[max(stamps)])
                 continue
-            kept = group.first_ordinal(computed)
-            for ordinal in range(max(first, kept), len(table.hashes)):
-                stamps[ids[ordinal]] = Stamp(min(computed, (ordinal + 1) * size), table.hashes[ordinal])
-            behind = slice(group.first_ordinal(before), kept)
+            whole_from = group.window_start(table.received)  # a handoff may fill its oldest block only in part
+            for ordinal, stamp in stamps.items():
+                if ids[ordinal] != NO_BLOCK:
+                    final = self._prefixes and not stamp.position % size and ordinal * size >= whole_from
+                    blocks.stamp(ids[ordinal], stamp, final=final)
+            behind = slice(group.first_ordinal(before), group.first_ordinal(computed))
             self._give_back(group.name, ids[behind])
             ids[behind] = [NO_BLOCK] * len(ids[behind])
+        if self._prefixes and (edge := computed // size * size) > before and (drafted or edge == computed):
+            self._checkpoint(table, tokens, edge)
 
     def release(self, table: Table) -> None:
-        """Free every block. Any pin on them is revoked, and the table can be claimed for again."""
+        """Give back every block. The table can be admitted again."""
         for name, ids in table.blocks.items():
             self._give_back(name, ids)
-        table.blocks, table.computed, table.hashes = {}, 0, []
-
-    def read(self, table: Table) -> dict[str, torch.Tensor]:
-        """A copy of all that the next token will use, by "group.tensor": [layer, token (if paged), head, ...]."""
-        return {
-            f"{group.name}.{name}": self._gather(group, tensor, table)
-            for group in self.layout.groups
-            for name, tensor in self.tensors[group.name].items()
-        }
+        table.blocks, table.computed, table.received = {}, 0, 0
 
     def audit(self, tables: Iterable[Table]) -> None:
-        """Raise unless `tables` hold exactly the blocks that are not free."""
+        """Raise unless `tables` hold exactly the blocks that are in use."""
         tables = list(tables)
         for name, blocks in self.blocks.items():
             blocks.audit(block for table in tables for block in table.held(name))
 
-    def _gather(self, group: Group, tensor: torch.Tensor, table: Table) -> torch.Tensor:
-        ids = torch.tensor(table.blocks[group.name])
-        if group.is_state:
-            return tensor[:, ids[0]].clone()
-        positions = torch.arange(group.window_start(table.computed), table.computed)
-        return tensor[:, ids[positions // self.block_size], positions % self.block_size]
+    def _claim(self, table: Table, start: int, stop: int, hit: Hit) -> bool:
+        lacking = {group.name: _lacking(group, table, start, stop, hit) for group in self.layout.groups}
+        shared = {name: hit.blocks.get(name, {}) for name in lacking}
+        if any(len(lacking[n]) + pool.cost(shared[n].values()) > pool.available for n, pool in self.blocks.items()):
+            return False
+        for name, pool in self.blocks.items():
+            for block in shared[name].values():  # first, so that taking cannot evict them
+                pool.share(block)
+            placed, ids = {ordinal: pool.take() for ordinal in lacking[name]}, table.blocks.setdefault(name, [])
+            if placed:
+                self._contents.recycle(name, list(placed.values()))
+            if name not in self._states:
+                placed |= shared[name]
+            elif checkpoints := list(shared[name].values()):
+                self._contents.copy_state(name, checkpoints[0], placed[0], hit.length)
+                pool.give_back(checkpoints)
+            ids.extend([NO_BLOCK] * (max(placed, default=-1) + 1 - len(ids)))
+            for ordinal, block in placed.items():
+                ids[ordinal] = block
+        return True
+
+    def _checkpoint(self, table: Table, tokens: Sequence[int], position: int) -> None:
+        stamp, previous = table.stamp_at(tokens, position, self.block_size), position - self.block_size
+        for name in self._states:
+            pool = self.blocks[name]
+            if previous > max(table.marks):  # of what it generates, a request keeps only the latest
+                pool.evict(table.stamp_at(tokens, previous, self.block_size).content)
+            if stamp.content not in pool.published and pool.available:
+                self._contents.copy_state(name, table.blocks[name][0], slot := pool.take(), position)
+                pool.stamp(slot, stamp, final=True)
+                pool.give_back([slot])
 
     def _give_back(self, group: str, ids: list[int]) -> None:
-        held = [block for block in ids if block != NO_BLOCK]
-        self.blocks[group].give_back(held)
-        self._scrub(group, held)
-
-    def _scrub(self, group: str, ids: list[int]) -> None:
-        for tensor in self.tensors[group].values() if self._poison and ids else ():
-            tensor[:, ids] = torch.nan
+        if freed := self.blocks[group].give_back([block for block in ids if block != NO_BLOCK]):
+            self._contents.recycle(group, freed)
 
 
-def digest(values: dict[str, torch.Tensor]) -> bytes:
-    """Of the bytes that `PagedCache.read` returned."""
-    hasher = xxhash.xxh3_128()
-    for name in sorted(values):
-        hasher.update(values[name].contiguous().view(torch.uint8).numpy().data)
-    return hasher.digest()
+def _lacking(group: Group, table: Table, start: int, stop: int, hit: Hit) -> list[int]:
+    ids = table.blocks.get(group.name, [])
+    if group.is_state:
+        return [] if ids else [0]
+    first = max(group.first_ordinal(start, hit.length), len(ids) if group.window is None else 0)  # it has no gaps
+    return [i for i in range(first, group.blocks_for(stop)) if i >= len(ids) or ids[i] == NO_BLOCK]

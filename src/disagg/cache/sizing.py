@@ -11,8 +11,8 @@ from disagg.errors import SettingError
 def size_layout(shape: Layout, pool: PoolConfig, role: Role) -> Layout:
     """Give each group of `shape` as many blocks as `cache_size` allows.
 
-    State gets a slot for each request, within half of the memory. The paged groups get equally many blocks, except
-    that a window group stops at what `max_requests` could ever use.
+    State gets a slot for each request, within half of the memory, and a quarter of the rest for checkpoints. The paged
+    groups get equally many blocks, except that beside full attention a window stops at twice what requests can use.
     """
     cost = {group.name: shape.block_bytes(group) for group in shape.groups}
     if pool.cache_size < (least := sum(cost.values())):
@@ -27,10 +27,13 @@ def size_layout(shape: Layout, pool: PoolConfig, role: Role) -> Layout:
     if states:
         slot = sum(cost[group.name] for group in states)
         more = min(pool.max_requests - 1, spare // (2 if paged else 1) // slot)
+        more += (spare - more * slot) // (4 if paged else 1) // slot * pool.prefix_cache
         counts |= {group.name: 1 + more for group in states}
         spare -= more * slot
     for index, group in enumerate(paged):
-        more = min(_most_usable(group, pool) - 1, spare // sum(cost[other.name] for other in paged[index:]))
+        more = spare // sum(cost[other.name] for other in paged[index:])
+        if paged[-1].window is None:
+            more = min(more, _most_usable(group, pool) - 1)
         counts[group.name] += more
         spare -= more * cost[group.name]
     groups = [dataclasses.replace(group, blocks=counts[group.name]) for group in shape.groups]
@@ -49,8 +52,10 @@ def _window_blocks(group: Group) -> int:
 
 def _peak(group: Group, pool: PoolConfig) -> int:
     """A prompt in progress holds the window at its end, the window behind its chunk, and the chunk."""
-    return 2 * _window_blocks(group) + group.blocks_for(pool.chunk_tokens)
+    return 2 * _window_blocks(group) + group.blocks_for(max(pool.chunk_tokens, 1 + pool.drafts))
 
 
 def _most_usable(group: Group, pool: PoolConfig) -> int:
-    return 2**31 - 1 if group.window is None else pool.max_requests * _window_blocks(group) + _peak(group, pool)
+    if group.window is None:
+        return 2**31 - 1
+    return (pool.max_requests * _window_blocks(group) + _peak(group, pool)) * (2 if pool.prefix_cache else 1)

@@ -5,7 +5,6 @@ from disagg.checkpoint import Checkpoint
 from disagg.cli.cluster import addresses
 from disagg.cli.output import console, print_json, print_table
 from disagg.config.loading import Loaded
-from disagg.config.schema import ROLES
 from disagg.config.values import format_size
 from disagg.errors import SettingError
 
@@ -18,9 +17,9 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
 
     Fabric(config.transfer.path, loopback=True)
 
-    from disagg.engine.probe import plan_cache
+    from disagg.engine.probe import plan_pair
 
-    plans = {role: plan_cache(checkpoint, config.pool(role), role) for role in ROLES}
+    plans = plan_pair(checkpoint, config)
     for role, plan in plans.items():
         if notice := plan.notice(role):
             notices.print(f"Note: {notice}")
@@ -34,11 +33,12 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
         print_json(config.model_dump(mode="json"))
         return
     print_table(
-        ("pool", "workers", "group", "layers", "blocks or slots", "each", "longest request"),
+        ("pool", "workers", "ranks", "group", "layers", "blocks or slots", "each", "longest request"),
         (
             (
                 role,
                 config.pool(role).workers,
+                plan.layout.ranks,
                 group.name,
                 len(group.layers),
                 group.blocks,

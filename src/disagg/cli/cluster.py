@@ -152,7 +152,7 @@ class Cluster:
         ready = set()
         with contextlib.suppress(UnavailableError, OSError, http.client.HTTPException):
             status = fetch_status(self.config.coordinator.address)
-            for pair in status.mismatches if not status.can_serve else ():
+            for pair in status.mismatches:  # with one config for all, no other pair can do better
                 raise ConfigError(f"{pair.prefill} and {pair.decode} cannot pair: {pair.failure.message}")
             ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
             if ready >= {child.name for child in self.children} - {"gateway"}:

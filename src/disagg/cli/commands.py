@@ -92,6 +92,20 @@ def check(config: ConfigFile = None, as_json: AsJson = False) -> None:
         run_check(loaded, as_json)
 
 
+@app.command()
+def explain(
+    config: ConfigFile = None,
+    tokens: Annotated[int, typer.Option(min=1, help="The prompt's length.")] = 100,
+    cached: Annotated[int, typer.Option(min=0, help="How many of them decode's prefix cache has.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Draw a prompt's handoff, block by block and rank by rank, without loading weights."""
+    with _configured(config) as loaded:
+        from disagg.cli.explain import run_explain
+
+        run_explain(loaded.config, tokens, cached, as_json)
+
+
 class Shape(enum.StrEnum):
     scattered = "scattered"
     block_major = "block-major"
@@ -170,3 +184,11 @@ def gateway_process(
     flags = {"coordinator": ("coordinator.address", coordinator), "address": ("gateway.address", address)}
     with _configured(config, launched=launched, **flags) as loaded:
         run_gateway(loaded.config, launched)
+
+
+@app.command("rank", hidden=True)
+def rank_process() -> None:
+    """Run one further rank of the worker that is on standard input."""
+    from disagg.worker.follower import follow
+
+    follow()

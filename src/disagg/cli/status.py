@@ -33,11 +33,12 @@ def run_status(config: Config, as_json: bool) -> bool:
         print_json(status)
         return bool(status["can_serve"])
     print_table(
-        ("worker", "state", "pid", "requests", "blocks", "slots", "path", "fallbacks"),
+        ("worker", "state", "pid", "requests", "blocks", "slots", "cached", "path", "fallbacks"),
         (
             (
                 *(worker[key] for key in ("id", "state", "pid", "requests")),
                 *(f"{worker[f'{kind}_in_use']}/{worker[f'{kind}_total']}" for kind in ("blocks", "slots")),
+                worker["blocks_cached"] + worker["slots_cached"],
                 "+".join(worker["transports"]) or "-",
                 worker["fallbacks"],
             )

@@ -26,6 +26,11 @@ from disagg.v1 import contract_pb2, coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 
 NEW_TOKENS = 6
+NEW_TOKENS_WITH_DRAFTS = 24  # so that some are accepted, and later steps build on that
+_COUNTS = (
+    *("kv_bytes", "state_bytes", "recomputed_tokens"),
+    *("prefill_cached_tokens", "decode_cached_tokens", "draft_tokens", "accepted_draft_tokens"),
+)
 MAX_AUDIT_BYTES = 96 * 2**20  # of one prompt's cache; as float32 it must fit in a gRPC message
 
 
@@ -52,7 +57,7 @@ def run_verify(loaded: Loaded, as_json: bool) -> bool:
         workers = [status.worker for status in fetch_status(config.coordinator.address).workers]
         layout = wire.decode_layout(workers[-1].layout)
         cases = _cases(config, workers, layout, model.vocab_size)
-        asyncio.run(_generate(config, cases, min(NEW_TOKENS, workers[-1].max_tokens - len(cases[-1].prompt)), progress))
+        asyncio.run(_generate(config, cases, workers[-1].max_tokens, progress))
         checks = {"gateway_agrees": _gateway_agrees(cluster, cases[-1])}
         loads = [status.load for status in fetch_status(config.coordinator.address).workers]
         checks["nothing_in_use"] = not any(load.blocks_in_use or load.slots_in_use for load in loads)
@@ -94,11 +99,20 @@ def _cases(config: Config, workers: list[coordinator_pb2.Worker], layout: Layout
     pairs = list(itertools.product(*pools))
     lengths = sorted(lengths + [lengths[len(lengths) // 2]] * (len(pairs) + 1 - len(lengths)))
 
-    cases, rng = [], random.Random(0)
-    for number, (length, (prefill, decode)) in enumerate(zip(lengths, itertools.cycle(pairs))):
-        ticket = contract_pb2.Ticket(handoff_id=f"verify-{number}", cut=length - 1)
-        handoff: dict[str, Any] = {"prefill": prefill, "ticket": ticket} if length > 1 else {}
-        cases.append(Case(rng.choices(range(vocab_size), k=length), coordinator_pb2.Pairing(decode=decode, **handoff)))
+    rng = random.Random(0)
+    prompts = [rng.choices(range(vocab_size), k=length) for length in lengths]
+    routes = list(itertools.islice(itertools.cycle(pairs), len(prompts)))
+    # For the prefix caches: one pair gets a prompt twice, and then twice a prompt that leaves it part of the way.
+    shared = min(longest, 3 * max(config.pool(role).block_size for role in ROLES) + 3)
+    first, *tails = (rng.choices(range(vocab_size), k=k) for k in (shared, shared // 3, shared // 3))
+    prompts += [first, first, *(first[: shared - len(tail)] + tail for tail in tails)]
+    routes += pairs[:1] * 4
+
+    cases = []
+    for number, (prompt, (prefill, decode)) in enumerate(zip(prompts, routes, strict=True)):
+        ticket = contract_pb2.Ticket(handoff_id=f"verify-{number}", cut=len(prompt) - 1)
+        handoff: dict[str, Any] = {"prefill": prefill, "ticket": ticket} if ticket.cut else {}
+        cases.append(Case(prompt, coordinator_pb2.Pairing(decode=decode, **handoff)))
     return cases
 
 
@@ -107,10 +121,11 @@ def _shown(cases: list[Case], doing: str, progress: Console) -> Any:
     return track(cases, "", console=progress, transient=True, disable=not progress.is_terminal)
 
 
-async def _generate(config: Config, cases: list[Case], new_tokens: int, progress: Console) -> None:
+async def _generate(config: Config, cases: list[Case], limit: int, progress: Console) -> None:
     backend = Backend(config.coordinator.address, config.transfer.stall_timeout)
-    sampling = pb.Sampling(max_tokens=new_tokens, ignore_eos=True)
+    new_tokens = NEW_TOKENS_WITH_DRAFTS if config.decode.drafts else NEW_TOKENS
     for case in _shown(cases, "running them disaggregated", progress):
+        sampling = pb.Sampling(max_tokens=min(new_tokens, limit - len(case.prompt)), ignore_eos=True)
         try:
             request = pb.GenerateRequest(pairing=case.pairing, tokens=case.prompt, sampling=sampling, audit=True)
             async for reply in backend.generate(request):
@@ -144,9 +159,7 @@ def _describe(case: Case) -> dict[str, Any]:
         "prefill_worker": case.pairing.prefill.id or None,
         "decode_worker": case.pairing.decode.id,
         "transport": report.transport or None,
-        "kv_bytes": report.kv_bytes,
-        "state_bytes": report.state_bytes,
-        "recomputed_tokens": report.recomputed_tokens,
+        **{name: getattr(report, name) for name in _COUNTS},
         "error": case.error,
         "passed": False,
     }
@@ -157,10 +170,12 @@ def _print_report(config: Config, rows: list[dict[str, Any]], checks: dict[str, 
         return "-" if value is None else ("equal" if value else "DIFFER") if isinstance(value, bool) else f"{value:.0e}"
 
     print_table(
-        ("prompt", "path", "moved", "bytes", "cache diff", "logit diff", "tokens", "result"),
+        ("prompt", "cached", "drafts", "path", "moved", "bytes", "cache diff", "logit diff", "tokens", "result"),
         (
             (
                 row["prompt_tokens"],
+                f"{row['prefill_cached_tokens']}, {row['decode_cached_tokens']}",
+                f"{row['accepted_draft_tokens']}/{row['draft_tokens']}",
                 row["transport"] or "-",
                 format_size(row["kv_bytes"] + row["state_bytes"]),
                 *(cell(row.get(key)) for key in ("bytes_equal", "cache_error", "logit_error", "tokens_equal")),
@@ -169,7 +184,7 @@ def _print_report(config: Config, rows: list[dict[str, Any]], checks: dict[str, 
             for row in rows
         ),
     )
-    print()
+    print("\ncached: tokens reused by prefill, and by decode. drafts: accepted, of those proposed.\n")
     for row in (row for row in rows if not row["passed"]):
         cause = row["error"] or f"it differs, with {row['recomputed_tokens']} of its tokens run by decode"
         print(f"The {row['prompt_tokens']}-token prompt, {row['prefill_worker']} to {row['decode_worker']}: {cause}.")

@@ -8,6 +8,7 @@ from disagg.config.values import Address, AnyCase, Count, Duration, Size
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
+LONGEST_MATCH = 8  # tokens that the n-gram drafter compares
 
 
 class Section(BaseModel):
@@ -43,18 +44,20 @@ class PoolConfig(Section):
     """How many `disagg up` starts, and the gateway's `/health` waits for."""
     devices: Annotated[tuple[Annotated[Literal["cpu"], AnyCase], ...], Field(min_length=1)] = ("cpu",)
     """Where the workers run. Only `cpu` is supported."""
-    tensor_parallel: Annotated[Count, Field(ge=1, le=1)] = 1
-    """Ranks in each worker. The reference engine runs one."""
+    tensor_parallel: Annotated[Count, Field(ge=1, le=64)] = 1
+    """Ranks in each worker, each a process. The pools may differ, if one's number divides the other's."""
     block_size: Annotated[Count, Field(ge=1, le=65536)] = 16
     """Tokens in a block."""
     cache_size: Size = 512 * 2**20
-    """Memory for each worker's blocks and slots. Too little for the model's context lowers the length limit."""
+    """Memory for each rank's blocks and slots. Too little for the model's context lowers the length limit."""
     chunk_tokens: Annotated[Count, Field(ge=1)] = 512
     """The most prompt tokens computed in one step. A chunk's blocks travel while the next is computed."""
+    prefix_cache: bool = True
+    """Whether to keep finished blocks and state checkpoints, while there is room, for prompts that start alike."""
     max_requests: Annotated[Count, Field(ge=1, le=65536)] = 64
     """The most requests that hold blocks in one worker. Others queue."""
     threads: Annotated[Count, Field(ge=1, le=4096)] | None = None
-    """Compute threads in each worker. By default the cores are divided among all workers."""
+    """Compute threads in each rank. By default the cores are divided among all ranks of both pools."""
     address: Address = "127.0.0.1:0"
     """Where a worker listens and is reached. Port 0 is any free one; from another, `disagg up` counts up."""
 
@@ -63,10 +66,30 @@ class PoolConfig(Section):
     def _one_device_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @property
+    def drafts(self) -> int:
+        """The most draft tokens in a step."""
+        return 0
+
+
+class SpeculativeConfig(Section):
+    method: Annotated[Literal["ngram"], AnyCase] = "ngram"
+    """`ngram` proposes what followed the latest earlier occurrence of the request's last few tokens."""
+    tokens: Annotated[Count, Field(ge=1, le=32)] = 3
+    """The most draft tokens in a step."""
+    min_match: Annotated[Count, Field(ge=1, le=LONGEST_MATCH)] = 1
+    """The fewest tokens that must match, up to 8. More gives fewer and better drafts."""
+
 
 class DecodeConfig(PoolConfig):
     max_awaiting: Annotated[Count, Field(ge=1)] = 16
     """The most requests in one worker that hold blocks while they wait for prefill."""
+    speculative: SpeculativeConfig | None = None
+    """Speculative decoding, which is off unless this is given. It never changes a request's output."""
+
+    @property
+    def drafts(self) -> int:
+        return self.speculative.tokens if self.speculative else 0
 
 
 class TransferConfig(Section):

@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import torch
 import transformers
+from transformers.distributed import DistributedConfig
 
 from disagg.checkpoint import Checkpoint
+from disagg.engine.parallel import WHOLE, Sharding
 from disagg.errors import SettingError
 
 DEFAULT_CONTEXT = 2**17  # for a config that states none, as is usual for recurrent models
@@ -39,15 +41,21 @@ class Model:
         self._cache_name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Self:
+    def load(cls, checkpoint: Checkpoint, sharding: Sharding = WHOLE, rank: int = 0) -> Self:
+        """With several ranks, all must have joined their group and call this together."""
         _hush()
+        options = {}
+        if sharding.ranks > 1:
+            options["distributed_config"] = DistributedConfig(tp_size=sharding.ranks, tp_plan=sharding.plan)
         with refusing(checkpoint, "could not be loaded as a causal language model"):
             module, report = transformers.AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
                 dtype=getattr(torch, checkpoint.dtype),
                 trust_remote_code=False,
                 output_loading_info=True,
+                **options,
             )
+            sharding.pick_heads(module, rank)
         if missing := sorted(report["missing_keys"]):  # transformers would make them up, differently in each worker
             raise SettingError(
                 "model.name", f"{checkpoint.name} lacks {len(missing)} weights, {missing[0]} among them."

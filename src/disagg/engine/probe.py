@@ -10,10 +10,13 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 
 from disagg.cache.sizing import length_limit, size_layout
 from disagg.checkpoint import Checkpoint
-from disagg.config.schema import PoolConfig, Role
+from disagg.config.schema import ROLES, Config, PoolConfig, Role
 from disagg.contract.layout import Group, Layout, TensorSpec
+from disagg.contract.route import Route
+from disagg.engine.kda_layers import kda_layers
 from disagg.engine.model import Model, refusing
-from disagg.errors import SettingError
+from disagg.engine.parallel import Sharding, plan_sharding
+from disagg.errors import ContractError, SettingError
 
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "attention"}
 _STATE_AXES = {"mamba": ("dim", "state"), "delta": ("k", "v")}
@@ -25,6 +28,10 @@ class CachePlan:
     layout: Layout
     context: int  # the model's
     max_tokens: int  # the pool's, which is no more than that
+    block_size: int
+    sharding: Sharding
+    drafts: int
+    replay_group: str | None  # the KDA state, if it is to verify drafts
 
     def notice(self, role: Role) -> str | None:
         if self.max_tokens == self.context:
@@ -35,10 +42,31 @@ class CachePlan:
 def plan_cache(checkpoint: Checkpoint, pool: PoolConfig, role: Role, weights: str = "") -> CachePlan:
     model = Model.outline(checkpoint)
     with refusing(checkpoint, "has a cache type that is not supported"):
-        groups = _groups(model, pool.block_size)
-    shape = Layout(weights, groups, {**checkpoint.settings, "dtype": checkpoint.dtype})
-    layout = size_layout(shape, pool, role)
-    return CachePlan(layout, model.context, length_limit(layout, pool, model.context))
+        sharding = plan_sharding(model.module, pool.tensor_parallel, role)
+        groups = _groups(model, pool.block_size, replicated=sharding.ranks > 1 and not sharding.splits_heads)
+    shape = Layout(weights, groups, {**checkpoint.settings, "dtype": checkpoint.dtype}, pool.tensor_parallel)
+    layout, replay_group = size_layout(shape, pool, role), _replay_group(model, groups) if pool.drafts else None
+    limit = length_limit(layout, pool, model.context)
+    return CachePlan(layout, model.context, limit, pool.block_size, sharding, pool.drafts, replay_group)
+
+
+def plan_pair(checkpoint: Checkpoint, config: Config) -> dict[Role, CachePlan]:
+    """Both pools' plans, without weights. Raises SettingError if no handoff between them can be planned."""
+    plans = {role: plan_cache(checkpoint, config.pool(role), role) for role in ROLES}
+    try:
+        Route(plans["prefill"].layout, plans["decode"].layout)
+    except ContractError as error:  # they have one model, so only their ranks can differ
+        raise SettingError("prefill.tensor_parallel", f"the pools cannot pair: {error}.") from None
+    return plans
+
+
+def _replay_group(model: Model, groups: list[Group]) -> str | None:
+    if not (states := [group for group in groups if group.is_state]):
+        return None
+    if [list(group.layers) for group in states] != [[layer.layer_idx for layer in kda_layers(model)]]:
+        problem = f"{model.config.model_type} cannot speculate: its recurrent layers cannot take back a rejected draft."
+        raise SettingError("decode.speculative", f"{problem} Only kimi_linear's KDA layers can. Remove this section.")
+    return states[0].name
 
 
 def layer_tensors(layer: Any) -> dict[str, torch.Tensor]:
@@ -49,7 +77,7 @@ def layer_tensors(layer: Any) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in held.items() if tensor is not None}
 
 
-def _groups(model: Model, block_size: int) -> list[Group]:
+def _groups(model: Model, block_size: int, replicated: bool) -> list[Group]:
     with torch.device("meta"):
         mask = torch.zeros(1, 1, 2, 2, dtype=model.dtype)
         masks = {i: mask for i, kind in enumerate(model.layer_types or ["attention"]) if kind in _ATTENTION_TYPES}
@@ -60,7 +88,7 @@ def _groups(model: Model, block_size: int) -> list[Group]:
     alike: dict[str, list[int]] = defaultdict(list)
     shapes: dict[str, tuple[Kind, int | None, list[TensorSpec]]] = {}
     for index, layer in enumerate(cache.layers):
-        shape = _kind(model, index, layer), getattr(layer, "sliding_window", None), list(_specs(model, layer))
+        shape = _kind(model, index, layer), getattr(layer, "sliding_window", None), [*_specs(model, layer, replicated)]
         if shape[2]:  # a layer that is only an MLP caches nothing
             shapes[repr(shape)] = shape
             alike[repr(shape)].append(index)
@@ -84,11 +112,11 @@ def _kind(model: Model, index: int, layer: Any) -> Kind:
     return "mla" if getattr(model.config, "kv_lora_rank", None) and layer.keys.shape[1] == 1 else "attention"
 
 
-def _specs(model: Model, layer: Any) -> Iterator[TensorSpec]:
+def _specs(model: Model, layer: Any, replicated: bool) -> Iterator[TensorSpec]:
     for name, tensor in layer_tensors(layer).items():
         dtype, sizes = str(tensor.dtype).removeprefix("torch."), tensor.shape[1:]
         if not isinstance(layer, LinearAttentionLayer):
-            yield TensorSpec(name, dtype, {"dim": sizes[2]}, heads=sizes[0])
+            yield TensorSpec(name, dtype, {"dim": sizes[2]}, heads=sizes[0], replicated=replicated)
         elif name.startswith("conv"):
             yield TensorSpec(name, dtype, dict(zip(("channel", "column"), sizes, strict=True)), replicated=True)
         else:

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from disagg.cache.paged import PagedCache, Table
+from disagg.cache.paged import PagedCache
+from disagg.cache.storage import Storage
+from disagg.cache.table import Table
 from disagg.checkpoint import Checkpoint
 from disagg.contract.layout import Layout
 from disagg.contract.tokens import root_hash
 from disagg.engine.model import Model, refusing
-from disagg.engine.probe import layer_tensors
-from disagg.engine.runner import Runner
+from disagg.engine.probe import CachePlan, layer_tensors
+from disagg.engine.runner import Row, Runner
 
 
 def tolerance(dtype: torch.dtype, values: torch.Tensor) -> float:
@@ -37,7 +39,7 @@ class Reference:
         return logits[0, -1]
 
     def read(self, layout: Layout) -> dict[str, torch.Tensor]:
-        """The cache, flattened, in the order of `PagedCache.read`."""
+        """The cache, flattened, in the order of `Storage.read`."""
         values = {}
         for group in layout.groups:
             for spec in group.tensors:
@@ -48,22 +50,28 @@ class Reference:
         return values
 
 
-def check_paging(checkpoint: Checkpoint, model: Model, layout: Layout, block_size: int) -> None:
+def check_paging(checkpoint: Checkpoint, model: Model, plan: CachePlan, rank: int = 0) -> None:
     """Refuse a model that does not follow our positions, masks and cache, before it can give a wrong answer.
 
-    Two sequences of unequal length are prefilled in chunks and then decoded as one batch.
+    Two sequences of unequal length are prefilled in chunks and then decoded as one batch, after a rejected draft if
+    the plan has drafts.
     """
-    prompts = [[(7 * i + row) % model.vocab_size for i in range(length)] for row, length in enumerate((4, 7))]
-    groups = [dataclasses.replace(g, blocks=2 if g.is_state else 2 * g.blocks_for(7)) for g in layout.groups]
-    cache = PagedCache(Layout("", groups), block_size, poison=True)
-    runner, tables = Runner(model, cache), [Table(root_hash()) for _ in prompts]
+    prompts = [[(7 * i + row) % model.vocab_size for i in range(length)] for row, length in enumerate((4, 8))]
+    groups = [dataclasses.replace(g, blocks=2 if g.is_state else 2 * g.blocks_for(8)) for g in plan.layout.groups]
+    storage = Storage(layout := dataclasses.replace(plan.layout, groups=groups), rank, poison=True)
+    if plan.replay_group:
+        storage.enable_replay(plan.replay_group, 2, plan.drafts)
+    cache, runner = PagedCache(layout, plan.block_size, storage, prefixes=False), Runner(model, storage)
+    tables = [Table(root_hash()) for _ in prompts]
     with refusing(checkpoint, "has a cache type that is not supported: it cannot run on a paged pool"):
         for table, prompt in zip(tables, prompts, strict=True):
-            for start, stop in itertools.pairwise(sorted({0, 3, len(prompt) - 1})):
+            for start, stop in itertools.pairwise(sorted({0, 2, len(prompt) - 2, len(prompt) - 1})):
                 cache.claim(table, start, stop + 1)
-                runner.step([table], [prompt[start:stop]])
+                drafted = bool(plan.drafts) and stop == len(prompt) - 1
+                runner.step([Row(table.blocks, start, prompt[start:stop] + [0] * drafted)], drafted)
                 cache.advance(table, prompt, stop)
-        paged = runner.step(tables, [prompt[-1:] for prompt in prompts])
+        rows = [Row(table.blocks, table.computed, prompt[-1:]) for table, prompt in zip(tables, prompts, strict=True)]
+        paged = runner.step(rows, bool(plan.drafts))[:, 0]
         plain = torch.stack([Reference(model).feed(prompt) for prompt in prompts])
         if not (error := float((paged - plain).abs().max())) <= 10 * tolerance(model.dtype, plain):
             raise ValueError(f"its logits there are off by {error:.2g}")

@@ -6,26 +6,41 @@ The model is not patched. It is handed a transformers `Cache` made for the step,
 - a recurrent layer is a stock one, loaded from the rows' slots before the step and stored back after it.
 
 Every row of a step has the same number of new tokens, however long its history, so recurrent layers never see padding.
+The exception is a drafted step, whose rows are a golden token and any number of drafts. There short rows are padded,
+and KDA layers go through their replay caches.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 
-from disagg.cache.paged import PagedCache, Table
+from disagg.cache.storage import Storage
 from disagg.contract.layout import Group
+from disagg.engine.kda_layers import kda_layers, replaying
 from disagg.engine.model import Model
 from disagg.engine.probe import layer_tensors
+
+
+@dataclass(frozen=True)
+class Row:
+    """One request's next tokens, for which it has claimed blocks."""
+
+    blocks: dict[str, list[int]]
+    computed: int
+    tokens: list[int]
 
 
 @dataclass(frozen=True)
 class _Addresses:
     """Where one group's tokens lie, as `block * block_size + offset`."""
 
-    write: torch.Tensor  # [row, new token]
+    real: torch.Tensor  # [row, new token]: false for padding, which is not written
+    write: torch.Tensor  # [real token]
     read: torch.Tensor  # [row, context token]
     mask: torch.Tensor  # [row, 1, new token, context token], additive
 
@@ -40,7 +55,7 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         read, contexts = self._addresses.read, []
         for pool, new in zip(self._pools, (keys, values), strict=True):
             tokens = pool.flatten(0, 1)
-            tokens[self._addresses.write] = new.transpose(1, 2)
+            tokens[self._addresses.write] = new.transpose(1, 2)[self._addresses.real]
             contexts.append(tokens.index_select(0, read.flatten()).unflatten(0, read.shape).transpose(1, 2))
         return tuple(contexts)
 
@@ -48,7 +63,7 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         return self._addresses.read.shape[1], 0
 
     def get_seq_length(self) -> int:
-        return self._addresses.read.shape[1] - self._addresses.write.shape[1]
+        return self._addresses.read.shape[1] - self._addresses.real.shape[1]
 
     def get_max_length(self) -> int:
         return -1
@@ -58,43 +73,56 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
 
 class Runner:
-    def __init__(self, model: Model, cache: PagedCache) -> None:
-        self.model, self.cache = model, cache
-        self._layer_count = max(len(model.layer_types), sum(cache.layout.stages))
+    def __init__(self, model: Model, storage: Storage) -> None:
+        self.model, self.storage = model, storage
+        self._layer_count = max(len(model.layer_types), sum(storage.layout.stages))
+        self._kda_layers = kda_layers(model)
 
     @torch.inference_mode()
-    def step(self, tables: Sequence[Table], tokens: Sequence[Sequence[int]]) -> torch.Tensor:
-        """Run each table's next `tokens`, for which it has claimed blocks. Returns the last one's logits: [row, vocab].
-
-        It writes the pool and leaves the tables alone: the caller advances them.
-        """
-        ids = torch.tensor(tokens)
-        computed = torch.tensor([table.computed for table in tables])
-        positions = computed[:, None] + torch.arange(ids.shape[1])
+    def step(self, rows: Sequence[Row], drafted: bool = False) -> torch.Tensor:
+        """The logits of each row's last token, [row, 1, vocab], or if `drafted` of all its tokens."""
+        counts = torch.tensor([len(row.tokens) for row in rows])
+        ids = pad_sequence([torch.tensor(row.tokens) for row in rows], batch_first=True)
+        computed, offsets = torch.tensor([row.computed for row in rows]), torch.arange(ids.shape[1])
+        positions, real = computed[:, None] + offsets.minimum(counts[:, None] - 1), offsets < counts[:, None]
         layers: list[Any] = [LinearAttentionLayer() for _ in range(self._layer_count)]
-        masks, loaded = {}, []
-        for group in self.cache.layout.groups:
-            pools = self.cache.tensors[group.name]
-            blocks = [torch.tensor(table.blocks[group.name]) for table in tables]
-            if group.is_state:
-                slots = torch.cat(blocks)
-                for index, layer in enumerate(group.layers):
-                    states = {name: pool[index] for name, pool in pools.items()}
-                    layers[layer] = _load_state(states, slots, fresh=computed == 0)
-                    loaded.append((layers[layer], states, slots))
-            else:
-                addresses = self._address(group, torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True), positions)
+        masks = {}
+        with contextlib.ExitStack() as states:
+            for group in self.storage.layout.groups:
+                if group.is_state:
+                    states.enter_context(self._replayed(group, rows) if drafted else self._loaded(group, rows, layers))
+                    continue
+                blocks = pad_sequence([torch.tensor(row.blocks[group.name]) for row in rows], batch_first=True)
+                addresses, pools = self._address(group, blocks, positions, real), self.storage.tensors[group.name]
                 for index, layer in enumerate(group.layers):
                     layers[layer] = _PagedLayer([pool[index] for pool in pools.values()], addresses)
                     masks[layer] = addresses.mask
+            return self.model.forward(ids, Cache(layers=layers), positions, masks, ids.shape[1] if drafted else 1)[0]
 
-        logits, _ = self.model.forward(ids, Cache(layers=layers), positions, masks)
-        for layer, states, slots in loaded:
-            for name, state in layer_tensors(layer).items():
-                states[name][slots] = state.view(-1, *states[name].shape[1:])
-        return logits[:, -1]
+    @contextlib.contextmanager
+    def _loaded(self, group: Group, rows: Sequence[Row], layers: list[Any]) -> Iterator[None]:
+        pools, slots = self.storage.tensors[group.name], torch.tensor([row.blocks[group.name][0] for row in rows])
+        for row in rows:
+            self.storage.settle(group.name, row.blocks[group.name][0], row.computed)
+        fresh = torch.tensor([not row.computed for row in rows])
+        for index, layer in enumerate(group.layers):
+            layers[layer] = _load_state({name: pool[index] for name, pool in pools.items()}, slots, fresh)
+        yield
+        for index, layer in enumerate(group.layers):
+            for name, state in layer_tensors(layers[layer]).items():
+                pools[name][index, slots] = state.view(-1, *pools[name].shape[2:])
 
-    def _address(self, group: Group, blocks: torch.Tensor, positions: torch.Tensor) -> _Addresses:
+    def _replayed(self, group: Group, rows: Sequence[Row]) -> contextlib.AbstractContextManager[None]:
+        replay, slots = self.storage.replay[group.name], [row.blocks[group.name][0] for row in rows]
+        for slot, row in zip(slots, rows, strict=True):
+            for pool in self.storage.tensors[group.name].values() if not row.computed else ():
+                pool[:, slot] = 0
+            if slot not in replay:
+                replay.seed(slot, row.computed)
+        batch = replay.begin(slots, [row.computed for row in rows], [len(row.tokens) - 1 for row in rows])
+        return replaying(self._kda_layers, replay, batch)
+
+    def _address(self, group: Group, blocks: torch.Tensor, positions: torch.Tensor, real: torch.Tensor) -> _Addresses:
         def locate(tokens: torch.Tensor) -> torch.Tensor:
             return blocks.gather(1, tokens // group.block_size) * group.block_size + tokens % group.block_size
 
@@ -105,7 +133,7 @@ class Runner:
         hidden = (age < 0) | (age >= window)
         mask = torch.zeros(hidden.shape, dtype=self.model.dtype).masked_fill(hidden, torch.finfo(self.model.dtype).min)
         # A short row is padded with its own last token, because a mask does not hide NaN in unwritten memory.
-        return _Addresses(locate(positions), locate(context.minimum(last)), mask[:, None])
+        return _Addresses(real, locate(positions)[real], locate(context.minimum(last)), mask[:, None])
 
 
 def _load_state(pools: dict[str, torch.Tensor], slots: torch.Tensor, fresh: torch.Tensor) -> Any:

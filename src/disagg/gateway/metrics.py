@@ -16,11 +16,17 @@ class Metrics:
         self._refusals = self._counter("refusals", "Handoffs refused for breaking the block contract", "violation")
         self._fallbacks = self._counter("fallbacks", "Prompts that decode computed because no handoff could be had")
         self._preemptions = self._counter("preemptions", "Times a request lost its blocks to an older one")
+        self._cached = self._counter("cached_tokens", "Prompt tokens found in a worker's prefix cache", "role")
+        self._drafts = self._counter("draft_tokens", "Draft tokens verified", "outcome")
 
     def count_finished(self, report: pb.Report) -> None:
         self._finished.inc()
         self._fallbacks.inc(report.HasField("fallback"))
         self._preemptions.inc(report.preemptions)
+        self._cached.labels("prefill").inc(report.prefill_cached_tokens)
+        self._cached.labels("decode").inc(report.decode_cached_tokens)
+        self._drafts.labels("accepted").inc(report.accepted_draft_tokens)
+        self._drafts.labels("rejected").inc(report.draft_tokens - report.accepted_draft_tokens)
         if report.HasField("transport"):
             self._handoffs.labels(report.transport).inc()
             self._bytes.labels("kv").inc(report.kv_bytes)

@@ -18,6 +18,7 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                 "address": status.worker.peer.address,
                 "model": status.worker.model.name,
                 "max_tokens": status.worker.max_tokens,
+                "ranks": status.worker.layout.tensor_parallel * len(status.worker.layout.stages),
                 **fields_of(status.load),
                 "transports": list(status.load.transports),
             }
@@ -28,6 +29,8 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                 "prefill": pair.prefill,
                 "decode": pair.decode,
                 "field": pair.failure.field,
+                "found": pair.failure.found,
+                "expected": pair.failure.expected,
                 "reason": pair.failure.message,
             }
             for pair in reply.mismatches

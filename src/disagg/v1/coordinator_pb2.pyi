@@ -54,7 +54,7 @@ class Worker(_message.Message):
     def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions")
+    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions", "blocks_cached", "slots_cached")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,8 @@ class Load(_message.Message):
     STALE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_CACHED_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_CACHED_FIELD_NUMBER: _ClassVar[int]
     requests: int
     queued_tokens: int
     blocks_total: int
@@ -75,7 +77,9 @@ class Load(_message.Message):
     stale_messages: int
     fallbacks: int
     preemptions: int
-    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    blocks_cached: int
+    slots_cached: int
+    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., slots_cached: _Optional[int] = ...) -> None: ...
 
 class RegisterReply(_message.Message):
     __slots__ = ("heartbeat_interval", "refusal")

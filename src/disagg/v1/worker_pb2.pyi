@@ -13,18 +13,20 @@ class LoadRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("ticket", "incarnation", "tokens", "cache_salt", "audit")
+    __slots__ = ("ticket", "incarnation", "tokens", "cache_salt", "audit", "audit_from")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     AUDIT_FIELD_NUMBER: _ClassVar[int]
+    AUDIT_FROM_FIELD_NUMBER: _ClassVar[int]
     ticket: _contract_pb2.Ticket
     incarnation: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     audit: bool
-    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., incarnation: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ...) -> None: ...
+    audit_from: int
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., incarnation: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ..., audit_from: _Optional[int] = ...) -> None: ...
 
 class PrefillReply(_message.Message):
     __slots__ = ("failure", "cached_tokens", "audit_digest")
@@ -75,7 +77,7 @@ class Logprob(_message.Message):
     def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions")
+    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens")
     HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +92,7 @@ class Report(_message.Message):
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     handoff_id: str
     prefill_worker: str
     decode_worker: str
@@ -104,7 +107,8 @@ class Report(_message.Message):
     prefill_ms: float
     transfer_ms: float
     preemptions: int
-    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    draft_tokens: int
+    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top", "finish_reason", "report", "audit_logits")

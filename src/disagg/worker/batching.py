@@ -15,12 +15,23 @@ from disagg.worker.engine import Engine
 class Generation(Request):
     sampler: Sampler
     prompt_tokens: int
-    max_length: int  # of the prompt and the output together
     stop_tokens: frozenset[int]
+    reused: int | None = None  # prompt tokens that the prefix cache had when it started
     recomputed: int = 0  # prompt tokens run here
+    drafted: int = 0
+    accepted: int = 0
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     # Each token with its finish reason. By the time the last is put, or an error, the blocks have been freed.
     outputs: asyncio.Queue[tuple[Choice, str | None] | DisaggError] = field(default_factory=asyncio.Queue)
+
+    def choose(self, logits: torch.Tensor, drafts: list[int]) -> list[Choice]:
+        """Sample as if there were no drafts, for as long as they turn out right. So drafts never change the output."""
+        choices = []
+        for row, draft in zip(logits, [*drafts, None], strict=False):
+            choices.append(choice := self.sampler.choose(row))
+            if choice.token != draft or choice.token in self.stop_tokens:
+                break
+        return choices
 
 
 class Batcher:
@@ -30,7 +41,7 @@ class Batcher:
         self._work = asyncio.Event()
 
     def add(self, generation: Generation) -> None:
-        self.scheduler.requests.append(generation)
+        self.scheduler.add(generation)
         self._admit()
 
     def start(self, generation: Generation, received: int) -> None:
@@ -48,42 +59,45 @@ class Batcher:
                 self._work.clear()
                 await self._work.wait()
                 continue
+            for generation, row in zip(step.requests, step.tokens, strict=True):
+                if generation.reused is None:
+                    generation.reused = generation.table.reused
+                generation.recomputed += max(0, min(len(row), generation.prompt_tokens - generation.table.computed))
+                generation.drafted += (len(row) - 1) * step.drafted
             results = await self._compute(step)
-            self.scheduler.end_step(step)
+            self.scheduler.end_step(step, [[c.token for c in r] if isinstance(r, list) else None for r in results])
             for generation, result in zip(step.requests, results, strict=True):
-                if generation.phase is Phase.RUNNING:
-                    self._deliver(generation, step.length, result)
+                if isinstance(result, DisaggError):
+                    generation.outputs.put_nowait(result)
+                elif result and generation.phase is Phase.RUNNING:
+                    self._deliver(generation, result)
 
     def _admit(self) -> None:
         for generation in self.scheduler.admit():
             generation.admitted.set()
         self._work.set()
 
-    async def _compute(self, step: Step[Generation]) -> list[Choice | DisaggError | None]:
-        """For each request: its next token, why there is none, or None if more of its prompt remains."""
+    async def _compute(self, step: Step[Generation]) -> list[list[Choice] | DisaggError]:
+        """For each request: its next tokens, which are none if more of its prompt remains, or why it failed."""
 
-        def choose(generation: Generation, logits: torch.Tensor) -> Choice | DisaggError | None:
+        def choose(generation: Generation, row: list[int], logits: torch.Tensor) -> list[Choice] | DisaggError:
             try:
-                return generation.sampler.choose(logits) if generation.pending == step.length else None
+                return generation.choose(logits, row[generation.pending :]) if generation.pending <= len(row) else []
             except DisaggError as error:
                 return error
 
         try:
-            logits = await self._engine.step([generation.table for generation in step.requests], step.tokens())
+            logits = await self._engine.step([g.table for g in step.requests], step.tokens, step.drafted)
         except DisaggError as error:
             return [DisaggError(*error.args) for _ in step.requests]
-        return await self._engine.compute(lambda: list(map(choose, step.requests, logits)))
+        return await self._engine.compute(lambda: list(map(choose, step.requests, step.tokens, logits)))
 
-    def _deliver(self, generation: Generation, length: int, result: Choice | DisaggError | None) -> None:
-        stop = generation.table.computed
-        generation.recomputed += max(0, min(stop, generation.prompt_tokens) - (stop - length))
-        if isinstance(result, DisaggError):
+    def _deliver(self, generation: Generation, choices: list[Choice]) -> None:
+        *accepted, last = choices
+        generation.accepted += len(accepted)
+        full = len(generation.tokens) >= generation.max_length
+        reason = "stop" if last.token in generation.stop_tokens else "length" if full else None
+        if reason:
             self.scheduler.remove(generation)
-            generation.outputs.put_nowait(result)
-        elif result is not None:
-            generation.tokens.append(result.token)
-            full = len(generation.tokens) >= generation.max_length
-            reason = "stop" if result.token in generation.stop_tokens else "length" if full else None
-            if reason:
-                self.scheduler.remove(generation)
-            generation.outputs.put_nowait((result, reason))
+        for output in (*((choice, None) for choice in accepted), (last, reason)):
+            generation.outputs.put_nowait(output)

@@ -1,6 +1,7 @@
 """A decode worker: reserves blocks for a request, has a prefill worker fill them, and streams the tokens."""
 
 import asyncio
+import contextlib
 import logging
 import math
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from collections.abc import Callable
 import grpc
 
 from disagg import rpc, wire
-from disagg.cache.paged import Table, digest
+from disagg.cache.storage import digest
+from disagg.cache.table import Table
 from disagg.contract.slices import Slice
 from disagg.contract.tokens import root_hash
 from disagg.engine.sampling import Choice, Sampler
@@ -23,12 +25,13 @@ from disagg.errors import (
     Violation,
 )
 from disagg.transfer.handoff import Receipt
-from disagg.transfer.receive import Receive
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
+from disagg.worker import commands
 from disagg.worker.batching import Batcher, Generation
 from disagg.worker.engine import Engine, fence
+from disagg.worker.ranks import Joint
 
 log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext
@@ -79,7 +82,7 @@ class DecodeService(service.DecodeServicer):
                     if isinstance(output := await generation.outputs.get(), DisaggError):
                         raise output
                     choice, reason = output
-                    report.recomputed_tokens, report.preemptions = generation.recomputed, generation.preemptions
+                    _count(report, generation)
                     await context.write(pb.GenerateReply(token=_encode_token(choice, reason, report, request.audit)))
             finally:
                 self._batcher.remove(generation)
@@ -112,11 +115,12 @@ class DecodeService(service.DecodeServicer):
         """Run the handoff, and start the generation from what it brought or, failing that, from nothing."""
         prefill, ticket = request.pairing.prefill, wire.decode_ticket(request.pairing.ticket)
         report.handoff_id, report.prefill_worker = ticket.handoff_id, prefill.id
+        engine, table, skip = self._engine, generation.table, generation.table.reused
         piece = Slice.of(
-            self._engine.layout, request.tokens, generation.table.blocks, cut=ticket.cut, salt=request.cache_salt
+            engine.layout, request.tokens, table.blocks, cut=ticket.cut, skip=skip, salt=request.cache_salt
         )
-        receive = self._engine.agent.receive(ticket, piece, prefill.transfer_addresses)
-        call = asyncio.create_task(self._call_prefill(request))
+        receive = Joint(engine.ranks, commands.Receive(ticket, piece, list(prefill.transfer_addresses)))
+        call = asyncio.create_task(self._call_prefill(request, skip))
         try:
             try:
                 receipt = await _commit(receive, call)
@@ -125,8 +129,8 @@ class DecodeService(service.DecodeServicer):
                 self._fall_back(error, report)
                 self._batcher.start(generation, 0)
                 return None
+            whole, fresh = [await engine.read(table, start, ticket.cut) if request.audit else {} for start in (0, skip)]
             self._batcher.start(generation, ticket.cut)
-            values = self._engine.cache.read(generation.table) if request.audit else {}  # before any step can begin
             _fill_report(report, receipt)
             await asyncio.wait([call], timeout=self._transfer.stall_timeout)
             reply = call.result() if call.done() else pb.PrefillReply()
@@ -135,10 +139,10 @@ class DecodeService(service.DecodeServicer):
         report.prefill_cached_tokens = reply.cached_tokens
         if not request.audit:
             return None
-        floats = {name: tensor.float().numpy().tobytes() for name, tensor in values.items()}
-        return pb.Audit(prefill_digest=reply.audit_digest, decode_digest=digest(values), values=floats)
+        floats = {name: tensor.float().numpy().tobytes() for name, tensor in whole.items()}
+        return pb.Audit(prefill_digest=reply.audit_digest, decode_digest=digest(fresh), values=floats)
 
-    async def _call_prefill(self, request: pb.GenerateRequest) -> pb.PrefillReply:
+    async def _call_prefill(self, request: pb.GenerateRequest, skip: int) -> pb.PrefillReply:
         prefill = request.pairing.prefill
         message = pb.PrefillRequest(
             ticket=request.pairing.ticket,
@@ -146,6 +150,7 @@ class DecodeService(service.DecodeServicer):
             tokens=request.tokens,
             cache_salt=request.cache_salt,
             audit=request.audit,
+            audit_from=skip,
         )
         try:
             reply: pb.PrefillReply = await service.PrefillStub(self._channels.to(prefill.address)).Prefill(message)
@@ -161,7 +166,7 @@ class DecodeService(service.DecodeServicer):
         self._fallbacks += 1
 
 
-async def _commit(receive: Receive, call: "asyncio.Task[pb.PrefillReply]") -> Receipt:
+async def _commit(receive: Joint, call: "asyncio.Task[pb.PrefillReply]") -> Receipt:
     """Wait for the commit, or for either side to fail. However this ends, nothing is writing the blocks afterwards."""
     landing = asyncio.ensure_future(receive)
     try:
@@ -170,6 +175,8 @@ async def _commit(receive: Receive, call: "asyncio.Task[pb.PrefillReply]") -> Re
             error = wire.decode_failure(call.result().failure)
             # A source reports a cancel when this side has stopped it, in which case `receive` knows the real cause.
             if not isinstance(error, HandoffCancelledError) and receive.cancel():
+                with contextlib.suppress(HandoffCancelledError):
+                    await receive
                 raise error
         return await receive
     finally:
@@ -180,6 +187,12 @@ async def _commit(receive: Receive, call: "asyncio.Task[pb.PrefillReply]") -> Re
 def _fill_report(report: pb.Report, receipt: Receipt) -> None:
     report.transport, report.kv_bytes, report.state_bytes = receipt.transport, receipt.kv_bytes, receipt.state_bytes
     report.prefill_ms, report.transfer_ms = round(receipt.waited * 1e3, 3), round(receipt.elapsed * 1e3, 3)
+
+
+def _count(report: pb.Report, generation: Generation) -> None:
+    report.decode_cached_tokens, report.recomputed_tokens = generation.reused or 0, generation.recomputed
+    report.draft_tokens, report.accepted_draft_tokens = generation.drafted, generation.accepted
+    report.preemptions = generation.preemptions
 
 
 def _encode_token(choice: Choice, reason: str | None, report: pb.Report, audit: bool) -> pb.Token:

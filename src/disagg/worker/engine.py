@@ -1,29 +1,24 @@
-"""What both kinds of worker are built on: a model, its cache, and the transfer agent over that cache."""
+"""What both kinds of worker are built on: the ranks that run the model, and the one record of their cache."""
 
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 
-from disagg.cache.paged import PagedCache, Table
+from disagg.cache.paged import PagedCache
+from disagg.cache.storage import join_ranks
+from disagg.cache.table import Table
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import Config, Role
-from disagg.config.values import join_address, split_address
-from disagg.engine.model import Model
 from disagg.engine.probe import plan_cache
-from disagg.engine.reference import check_paging
-from disagg.engine.runner import Runner
-from disagg.errors import ConfigError, DisaggError, HandoffError, RequestError, SettingError
-from disagg.transfer.agent import Agent
-from disagg.transfer.control import CoordinatorControl
-from disagg.transfer.handoff import Handoff
-from disagg.transfer.pool import Pool, allocate
+from disagg.engine.runner import Row
+from disagg.errors import DisaggError, HandoffError, RequestError
 from disagg.v1 import coordinator_pb2 as pb
+from disagg.worker import commands
+from disagg.worker.ranks import Joint, Ranks
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -40,34 +35,28 @@ class Engine:
         if notice := plan.notice(role):
             log.warning("%s", notice)
         self.layout, self.max_tokens = plan.layout, plan.max_tokens
-        try:
-            self.cache = PagedCache(self.layout, pool.block_size, poison=config.debug.audit, allocate=allocate)
-        except ConfigError as error:
-            raise SettingError(f"{role}.cache_size", str(error)) from None
-        self.agent = Agent(
-            Pool(self.layout, self.cache.tensors),
-            config.transfer,
-            address=join_address(split_address(pool.address)[0], 0),
-            control=CoordinatorControl(config.coordinator.address, timeout=config.transfer.stall_timeout),
-        )
-        workers = config.prefill.workers + config.decode.workers
-        torch.set_num_threads(pool.threads or max(1, len(os.sched_getaffinity(0)) // workers))
-        self.model = Model.load(self.checkpoint)
-        check_paging(self.checkpoint, self.model, self.layout, pool.block_size)
-        self.runner = Runner(self.model, self.cache)
-        self._thread = ThreadPoolExecutor(1, "disagg-model")
+        self.ranks = Ranks(config, role, self.checkpoint, plan)
+        self.model, self.agent = self.ranks.own.model, self.ranks.own.agent
+        self.cache = PagedCache(self.layout, pool.block_size, self.ranks, prefixes=pool.prefix_cache)
 
     async def compute(self, work: Callable[[], T]) -> T:
-        """Run `work` on the model's thread. A cancel takes effect only after it, since it writes blocks."""
-        return await uninterrupted(asyncio.get_running_loop().run_in_executor(self._thread, work))
+        """Run `work` on the model's thread."""
+        return await uninterrupted(asyncio.wrap_future(self.ranks.own.thread.submit(work)))
 
-    async def step(self, tables: Sequence[Table], tokens: Sequence[Sequence[int]]) -> torch.Tensor:
-        """`Runner.step`, raising DisaggError for whatever the model raises."""
-        try:
-            return await self.compute(lambda: self.runner.step(tables, tokens))
-        except Exception as error:
-            log.exception("a step failed")
+    async def step(self, tables: Sequence[Table], tokens: Sequence[list[int]], drafted: bool = False) -> torch.Tensor:
+        """`Runner.step` on every rank. A cancel takes effect only after it, since it writes blocks."""
+        rows = [Row(table.blocks, table.computed, ids) for table, ids in zip(tables, tokens, strict=True)]
+        answers = map(asyncio.wrap_future, self.ranks.ask(commands.Step(rows, drafted))[1])
+        results = await uninterrupted(asyncio.gather(*answers, return_exceptions=True))
+        for error in (result for result in results if isinstance(result, BaseException)):
+            log.error("a step failed", exc_info=error)
             raise DisaggError(f"the model failed: {type(error).__name__}: {error}") from error
+        return torch.as_tensor(results[0])
+
+    async def read(self, table: Table, start: int, stop: int) -> dict[str, torch.Tensor]:
+        """`Storage.read`, with every rank's heads."""
+        answers = map(asyncio.wrap_future, self.ranks.ask(commands.Read(table.blocks, start, stop))[1])
+        return join_ranks(self.layout, await uninterrupted(asyncio.gather(*answers)))
 
     def check_request(self, tokens: Sequence[int], to_generate: int, audit: bool) -> None:
         if not tokens:
@@ -86,14 +75,15 @@ class Engine:
             blocks = self.cache.blocks[group.name]
             if group.is_state:
                 load.slots_total, load.slots_in_use = blocks.count, max(load.slots_in_use, blocks.in_use)
+                load.slots_cached = blocks.cached
             else:
                 load.blocks_total += blocks.count
                 load.blocks_in_use += blocks.in_use
+                load.blocks_cached += blocks.cached
         return load
 
     def close(self) -> None:
-        self.agent.close()
-        self._thread.shutdown()
+        self.ranks.close()
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
@@ -110,7 +100,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return future.result()
 
 
-async def fence(handoff: Handoff) -> None:
+async def fence(handoff: Joint) -> None:
     """Cancel `handoff` if it is still going, and return only when its blocks may be freed."""
     handoff.cancel()
     with contextlib.suppress(HandoffError):

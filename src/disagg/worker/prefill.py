@@ -1,21 +1,24 @@
 """A prefill worker: computes one prompt at a time, in chunks, and sends each chunk while it computes the next."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 
 import grpc
 
 from disagg import wire
-from disagg.cache.paged import Table, digest
 from disagg.cache.pin import BlockPin
+from disagg.cache.storage import digest
+from disagg.cache.table import Table
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.tokens import root_hash
-from disagg.errors import DisaggError, PeerLostError
-from disagg.transfer.send import Send
+from disagg.errors import ContractError, DisaggError, PeerLostError, Violation
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
+from disagg.worker import commands
 from disagg.worker.engine import Engine, fence
+from disagg.worker.ranks import Joint
 
 
 class PrefillService(service.PrefillServicer):
@@ -46,10 +49,13 @@ class PrefillService(service.PrefillServicer):
         try:
             if request.incarnation != self._peer.incarnation:
                 raise PeerLostError(f"{self._peer.id} has restarted since the ticket was minted, so it is stale")
+            if not 1 <= ticket.cut <= len(request.tokens):
+                raise ContractError(Violation.BAD_RANGE, "the ticket's cut", ticket.cut, f"1 to {len(request.tokens)}")
             self._engine.check_request(request.tokens[: ticket.cut], 0, request.audit)
             async with self._places:
                 await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
-            return pb.PrefillReply(audit_digest=digest(self._cache.read(table)) if request.audit else None)
+            sent = digest(await self._engine.read(table, request.audit_from, ticket.cut)) if request.audit else None
+            return pb.PrefillReply(cached_tokens=table.reused, audit_digest=sent)
         except DisaggError as error:
             return pb.PrefillReply(failure=wire.encode_failure(error))
         finally:
@@ -63,31 +69,31 @@ class PrefillService(service.PrefillServicer):
         send = None
         try:
             async with self._turn:
-                await self._claim(table, ticket.cut, ticket.cut)
+                await self._until(lambda: self._cache.admit(table, tokens, ticket.cut, ticket.cut))
                 piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=salt)
                 pin = BlockPin(self._cache, piece, table.root, tokens)
-                send = self._engine.agent.send(ticket, piece, computed=0, pin=pin)
+                send = Joint(self._engine.ranks, commands.Send(ticket, piece, table.computed), pin)
                 await self._compute(send, table, tokens)
             await send
         finally:
             if send is not None:
                 await fence(send)
 
-    async def _compute(self, send: Send, table: Table, tokens: list[int]) -> None:
+    async def _compute(self, send: Joint, table: Table, tokens: list[int]) -> None:
         cut = send.ticket.cut
         while (start := table.computed) < cut and not send.done():
-            stop = min(cut, start + self._config.chunk_tokens)
-            await self._claim(table, start, stop)
+            stop = self._cache.chunk_end(table, cut, self._config.chunk_tokens)
+            await self._until(functools.partial(self._cache.claim, table, start, stop))
             try:
                 await self._engine.step([table], [tokens[start:stop]])
             except DisaggError as error:
                 send.cancel(str(error))
-            else:
-                self._cache.advance(table, tokens, stop)
-                send.advance(stop, last=stop == cut)
+                return
+            self._cache.advance(table, tokens, stop)
+            send.advance(stop)
 
-    async def _claim(self, table: Table, start: int, stop: int) -> None:
+    async def _until(self, claim: Callable[[], bool]) -> None:
         """Only the request whose turn it is waits here, and the others' blocks come back without a turn."""
-        while not self._cache.claim(table, start, stop):
+        while not claim():
             self._freed.clear()
             await self._freed.wait()

@@ -36,7 +36,7 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None) -> N
         id=name or f"{role}-{incarnation[:6]}",
         incarnation=incarnation,
         address=rpc.listen(server, config.pool(role).address, f"{role}.address"),
-        transfer_addresses=[engine.agent.address],
+        transfer_addresses=engine.ranks.addresses,
     )
     worker = pb.Worker(
         peer=peer,
@@ -51,7 +51,7 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None) -> N
     worker_pb2_grpc.add_MonitorServicer_to_server(_Monitor(service), server)
     await rpc.start(server)
     log.info("%s is serving on %s", peer.id, peer.address)
-    tasks = [asyncio.create_task(service.run()), asyncio.create_task(membership.run(worker, service.load))]
+    tasks = list(map(asyncio.create_task, (service.run(), membership.run(worker, service.load), engine.ranks.watch())))
     try:
         await asyncio.gather(*tasks)
     finally:
