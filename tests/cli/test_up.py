@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +20,13 @@ from support.waiting import eventually
 LENGTHS = (2, 3, 15, 16, 17, 18, 31, 32, 33, 34, 41, 48, 49, 50, 64, 65)
 
 
-def shared_memory():
-    segments = {line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]}
-    return segments | set(os.listdir("/dev/shm"))
+def shared_files(process):
+    """Those with a name, which could outlast it."""
+    return re.findall(r"/dev/shm/\S+$", Path(f"/proc/{process.pid}/maps").read_text(), re.MULTILINE)
+
+
+def segment_makers():
+    return {int(line.split()[4]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]}
 
 
 def is_running(process):
@@ -35,13 +40,20 @@ def post(url, prompt):
     return httpx.post(f"{url}/v1/completions", json=greedy(prompt, 8), timeout=240, trust_env=False)
 
 
-@pytest.mark.parametrize("family", ["smol", "kimi"])
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [
+        ("smol", "shm"),
+        ("kimi", "tcp"),
+        *(pytest.param(*c, marks=pytest.mark.soak) for c in (("smol", "tcp"), ("kimi", "shm"))),
+    ],
+)
 def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothing(family, path, kimi, tmp_path):
     model, prompts = kimi, [prompt_of(length) for length in LENGTHS]
     if family == "smol":  # on random ids a trained model only repeats itself
         text = transformers.AutoTokenizer.from_pretrained(SMOL).encode(" ".join((ROOT / "LICENSE").read_text().split()))
         model, prompts = SMOL, [text[40 * index :][:length] for index, length in enumerate(LENGTHS)]
-    pool, coordinator, before = {"workers": 2, "chunk_tokens": 40}, free_address(), shared_memory()
+    pool, coordinator = {"workers": 2, "chunk_tokens": 40, "cache_size": "64MiB"}, free_address()
     sections = {"model": {"name": model}, "transfer": {"path": path}, "debug": {"audit": True}}
     config = write_config(tmp_path, coordinator={"address": coordinator}, prefill=pool, decode=pool, **sections)
 
@@ -50,6 +62,7 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
         status, children = json.loads(run("status", config, "--json").stdout), launcher.children(recursive=True)
         listening = {c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"}
         with_torch = {child.pid for child in children if "libtorch" in Path(f"/proc/{child.pid}/maps").read_text()}
+        files = [file for child in children for file in shared_files(child)]
         launcher.send_signal(signal.SIGINT if path == "shm" else signal.SIGTERM)
         assert launcher.wait() == 0
 
@@ -64,7 +77,8 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert len(children) == 6
     assert not any(map(is_running, children))
-    assert shared_memory() <= before
+    assert not any(map(os.path.exists, files))
+    assert not segment_makers() & {child.pid for child in children}
 
 
 def test_even_a_killed_launcher_leaves_no_process(kimi, tmp_path):

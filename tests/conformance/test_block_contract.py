@@ -1,14 +1,12 @@
-"""The block-contract vectors, against the product's own code. DISAGG_VECTORS names another folder of them."""
+"""The block-contract vectors, against the product's own code."""
 
 import dataclasses
-import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support.pools import attention, layout
+from support.vectors import cases
 
 from disagg import ContractError, Group, Pool, Slice, TensorSpec
 from disagg.contract.manifest import Manifest, Watermark
@@ -16,8 +14,7 @@ from disagg.contract.route import Route
 from disagg.contract.slices import Span
 from disagg.contract.validation import validate
 
-FOLDER = Path(os.environ.get("DISAGG_VECTORS") or Path(__file__).parent / "vectors")
-CASES = json.loads((FOLDER / "block-contract.json").read_text())["cases"]
+CASES = cases("block-contract")
 UNORDERED = ("copies", "state_runs", "conv_runs")
 
 

@@ -40,6 +40,11 @@ def test_a_pair_with_no_plan_is_refused_by_field_and_both_values(source, destina
     assert values[1] in raised.value.expected
 
 
+def test_heads_that_do_not_divide_among_the_ranks_are_refused():
+    with pytest.raises(ContractError, match="tensor_parallel is 2 but must be a multiple or a divisor of the 3 heads"):
+        Route(layout(attention(heads=3)), layout(attention(heads=3), tensor_parallel=2))
+
+
 @pytest.mark.parametrize("difference", [{"tokens": [1, 2, 4]}, {"salt": "tenant"}, {"lora": "adapter"}])
 def test_slices_of_other_tokens_salt_or_lora_do_not_pair(difference):
     same = {"layout": layout(), "tokens": [1, 2, 3], "tables": {"full": [0]}, "cut": 3}

@@ -9,7 +9,9 @@ import transformers
 from support.oracle import generate, prompt_of
 
 from disagg import ConfigError
-from disagg.cache.paged import PagedCache, Table
+from disagg.cache.paged import PagedCache
+from disagg.cache.storage import Storage
+from disagg.cache.table import Table
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ModelConfig, PoolConfig
 from disagg.contract.tokens import root_hash
@@ -17,7 +19,7 @@ from disagg.engine.model import Model
 from disagg.engine.probe import plan_cache
 from disagg.engine.random_model import ARCHITECTURES
 from disagg.engine.reference import check_paging
-from disagg.engine.runner import Runner
+from disagg.engine.runner import Row, Runner
 
 POOL = PoolConfig(block_size=8, cache_size="2MiB")
 
@@ -29,14 +31,15 @@ def checkpoint(folder):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_ragged_batch_on_a_poisoned_pool_equals_generate(random_model, architecture):
     source = checkpoint(folder := random_model(architecture))
-    cache = PagedCache(plan_cache(source, POOL, "decode").layout, 8, poison=True)
-    runner, prompts = Runner(Model.load(source), cache), [prompt_of(length) for length in (1, 16, 39, 70)]
+    storage = Storage(plan_cache(source, POOL, "decode").layout, poison=True)
+    cache = PagedCache(storage.layout, 8, storage)
+    runner, prompts = Runner(Model.load(source), storage), [prompt_of(length) for length in (1, 16, 39, 70)]
     expected = [generate(folder, prompt, 12) for prompt in prompts]
     sequences = [(Table(root_hash()), list(prompt)) for prompt in prompts]
 
     def step(rows, length):
         assert all(cache.claim(table, table.computed, table.computed + length) for table, _ in rows)
-        logits = runner.step([table for table, _ in rows], [ids[table.computed :][:length] for table, ids in rows])
+        logits = runner.step([Row(t.blocks, t.computed, ids[t.computed :][:length]) for t, ids in rows])[:, 0]
         for table, ids in rows:
             cache.advance(table, ids, table.computed + length)
         return logits.log_softmax(-1)
@@ -82,7 +85,7 @@ def test_a_model_that_ignores_our_positions_is_refused(random_model):
     model = Model.load(source)
     model.module.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True)
     with pytest.raises(ConfigError, match="cannot run on a paged pool"):
-        check_paging(source, model, plan_cache(source, POOL, "prefill").layout, 8)
+        check_paging(source, model, plan_cache(source, POOL, "prefill"))
 
 
 def test_a_checkpoint_that_lacks_weights_is_refused(random_model, tmp_path):

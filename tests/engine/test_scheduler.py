@@ -2,24 +2,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.pools import attention, layout
 
-from disagg.cache.paged import PagedCache, Table
+from disagg.cache.paged import PagedCache
+from disagg.cache.storage import Storage
+from disagg.cache.table import Table
 from disagg.config.schema import DecodeConfig
 from disagg.contract.tokens import root_hash
 from disagg.engine.scheduler import Phase, Request, Scheduler
 
 
 def scheduler_of(blocks, *prompts, **config):
-    cache = PagedCache(layout(attention(blocks=blocks, block_size=4)), 4)
+    storage = Storage(layout(attention(blocks=blocks, block_size=4)))
+    cache = PagedCache(storage.layout, 4, storage, prefixes=False)
     scheduler = Scheduler(cache, DecodeConfig(**{"chunk_tokens": 5} | config))
-    scheduler.requests += [Request([0] * length, Table(root_hash()), remote) for length, remote in prompts]
+    scheduler.requests += [Request([0] * length, Table(root_hash()), remote, 32) for length, remote in prompts]
     return cache, scheduler, list(scheduler.requests)
 
 
 def run_step(scheduler):
     if step := scheduler.begin_step():
-        scheduler.end_step(step)
-        for request in step.requests:
-            request.tokens += [0] * (not request.pending)
+        scheduler.end_step(
+            step, [[0] * (r.pending == len(row)) for r, row in zip(step.requests, step.tokens, strict=True)]
+        )
     return step
 
 
@@ -50,7 +53,7 @@ def test_a_request_removed_in_mid_step_keeps_its_blocks_until_the_step_ends():
     step = scheduler.begin_step()
     scheduler.remove(request)
     assert cache.blocks["full"].in_use == 1
-    scheduler.end_step(step)
+    scheduler.end_step(step, [[0]])
     assert cache.blocks["full"].in_use == 0
 
 

@@ -68,7 +68,7 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
 
     report = dict(reply.disagg)
     assert len(report.pop("handoff_id")) == 16
-    assert min(report.pop("prefill_ms"), report.pop("transfer_ms")) > 0
+    assert report.pop("transfer_ms") > 0 <= report.pop("prefill_ms")  # prefill may be done before the link is up
     assert report == {
         "prefill_worker": "prefill-0",
         "decode_worker": "decode-0",
@@ -77,6 +77,7 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
         "state_bytes": 3 * (4 * 16 * 16 + 192 * 4) * 4,  # the state and conv window of three KDA layers
         "prefill_cached_tokens": 0,
         "decode_cached_tokens": 0,
+        "draft_tokens": 0,
         "recomputed_tokens": 1,
         "accepted_draft_tokens": 0,
         "fallback": None,

@@ -20,13 +20,14 @@ PROMPT = prompt_of(65)  # the cut falls on a block edge
 
 @pytest.fixture(scope="module")
 def cluster(kimi):
-    with LocalCluster(kimi, transfer={"map_pools": False}) as running:  # so that there are messages to spoil
+    cold = {"prefix_cache": False}  # so that every handoff is whole, and has messages to spoil
+    with LocalCluster(kimi, prefill=cold, decode=cold, transfer={"map_pools": False}) as running:
         yield running
 
 
 def after_step(monkeypatch, engine, number, action):
     """Run `action` on the model's thread once that many steps are computed."""
-    step, count = engine.runner.step, iter(range(1, 10**6))
+    step, count = engine.ranks.own.runner.step, iter(range(1, 10**6))
 
     def counted(*arguments):
         logits = step(*arguments)
@@ -34,7 +35,7 @@ def after_step(monkeypatch, engine, number, action):
             action()
         return logits
 
-    monkeypatch.setattr(engine.runner, "step", counted)
+    monkeypatch.setattr(engine.ranks.own.runner, "step", counted)
 
 
 def test_each_chunk_travels_while_the_next_is_computed(cluster, kimi, monkeypatch):
@@ -42,7 +43,9 @@ def test_each_chunk_travels_while_the_next_is_computed(cluster, kimi, monkeypatc
 
     def watch():
         (receive,) = cluster.engines["decode-0"].agent._receives
-        first = cluster.engines["decode-0"].cache.tensors["mla"]["values"][:, receive._piece.blocks["mla"][0]]
+        first = cluster.engines["decode-0"].ranks.own.storage.tensors["mla"]["values"][
+            :, receive._piece.blocks["mla"][0]
+        ]
         landed.append(eventually(lambda: not first.isnan().any()) and not receive.done())
 
     after_step(monkeypatch, cluster.engines["prefill-0"], 2, watch)
@@ -51,10 +54,10 @@ def test_each_chunk_travels_while_the_next_is_computed(cluster, kimi, monkeypatc
 
 
 def test_ragged_requests_share_decode_steps(cluster, kimi, monkeypatch):
-    runner, lengths = cluster.engines["decode-0"].runner, []
+    runner, lengths = cluster.engines["decode-0"].ranks.own.runner, []
     step = runner.step
     monkeypatch.setattr(
-        runner, "step", lambda tables, ids: lengths.append({t.computed for t in tables}) or step(tables, ids)
+        runner, "step", lambda rows, *rest: lengths.append({row.computed for row in rows}) or step(rows, *rest)
     )
     prompts = [prompt_of(length) for length in (5, 20, 41)]
     for prompt, response in zip(
@@ -149,8 +152,9 @@ def test_a_model_error_in_decode_fails_only_that_step(cluster, kimi, monkeypatch
 
 @pytest.mark.parametrize("on_failure", ["recompute", "fail"])
 def test_losing_the_prefill_worker_in_mid_handoff_obeys_the_policy(kimi, monkeypatch, on_failure):
-    with LocalCluster(kimi, transfer={"on_failure": on_failure}) as cluster:
+    with LocalCluster(kimi, decode={"prefix_cache": False}, transfer={"on_failure": on_failure}) as cluster:
         midway = threading.Event()
+        cluster.complete(PROMPT[:5])  # so that the link is up
         after_step(
             monkeypatch,
             cluster.engines["prefill-0"],
@@ -188,14 +192,24 @@ def test_a_restarted_coordinator_relearns_the_workers(cluster, kimi):
     assert assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))["fallback"] is None
 
 
+@pytest.mark.parametrize("drafts", [None, {}], ids=["plain", "drafts"])
 @pytest.mark.parametrize("architecture", ["kimi_linear", "gemma3_text"])
-def test_small_pools_queue_and_preempt_without_changing_an_answer(random_model, architecture):
+def test_small_pools_queue_and_preempt_without_changing_an_answer(random_model, architecture, drafts):
     model, size = random_model(architecture), {"kimi_linear": "67KiB", "gemma3_text": "128KiB"}[architecture]
     pools = {"cache_size": size, "max_requests": 3}
-    with LocalCluster(model, prefill=pools, decode=pools) as cluster:
+    with LocalCluster(model, prefill=pools, decode=pools | {"speculative": drafts}) as cluster:
         prompts = [prompt_of(length) for length in (30, 33, 17, 40, 25, 2)]
         responses = ThreadPoolExecutor(6).map(lambda prompt: cluster.complete(prompt, 80), prompts)
         reports = [assert_as_generate(model, p, response, 80) for p, response in zip(prompts, responses, strict=True)]
         assert any(report["preemptions"] for report in reports), "the pool must have run out"
-        assert all((report["recomputed_tokens"] > 1) == bool(report["preemptions"]) for report in reports)
+        assert all(report["recomputed_tokens"] == 1 or report["preemptions"] for report in reports)
         assert cluster.is_idle()
+
+
+def test_a_failed_handoff_leaves_nothing_in_the_prefix_cache(kimi):
+    with LocalCluster(kimi, transfer={"map_pools": False}) as cluster:
+        with pytest.MonkeyPatch.context() as patch:
+            drop_the_seed(patch, cluster)
+            assert cluster.complete(PROMPT).status_code == 500
+        assert cluster.worker("decode-0")["blocks_cached"] == 0
+        assert assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))["decode_cached_tokens"] == 0

@@ -71,6 +71,11 @@ class LocalCluster:
 
         self.run(cancel(self._tasks.pop(name)))
 
+    def await_failure(self, name):
+        task = self._tasks.pop(name)
+        eventually(task.done)
+        return task.exception()
+
     def add_worker(self, role, name, config=None):
         self.engines[name] = Engine(config or self.config, role)
         self.start(name, serve_worker(self.engines[name], role, name))

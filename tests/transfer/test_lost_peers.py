@@ -1,6 +1,5 @@
 """A source in a process of its own, which is killed or frozen in mid-handoff."""
 
-import multiprocessing
 import os
 import re
 import signal
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.pools import UNTOUCHED, Worker, layout
+from support.processes import CONTEXT
 from support.waiting import eventually
 
 from disagg import Agent, PeerLostError, Ticket, TransferConfig
@@ -32,9 +32,8 @@ def send_half(pipe, way):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_source_is_fenced_and_other_peers_go_on(agent, way, fate):
-    context = multiprocessing.get_context("spawn")
-    here, there = context.Pipe()
-    process = context.Process(target=send_half, args=(there, way), daemon=True)
+    here, there = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=send_half, args=(there, way), daemon=True)
     process.start()
     there.close()
     try:

@@ -1,0 +1,37 @@
+"""The reachable-blocks vectors, against the product's own code."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.vectors import cases
+
+from disagg.contract.reachable import Reach, alignment, longest_hit
+
+
+def of_kind(kind):
+    return pytest.mark.parametrize(
+        "case", [c for c in cases("reachable-blocks") if c["kind"] == kind], ids=lambda c: c["id"]
+    )
+
+
+def reach(group):
+    return Reach(group["block"], group.get("window"), group["type"] == "state", group["eagle"])
+
+
+@of_kind("hit")
+def test_hit(case):
+    groups, present = list(map(reach, case["input"]["groups"])), case["input"]["present"]
+    length = longest_hit(groups, case["input"]["max_tokens"], lambda g, i: present[g][i : i + 1] == "1")
+    loads = ["".join("01"[i in group.used(length)] for i in range(length // group.block_size)) for group in groups]
+    assert {"hit_tokens": length, "load_masks": loads} == case["expect"]
+
+
+reaches = st.builds(Reach, st.sampled_from([2, 4, 6]), st.none() | st.integers(2, 12), st.booleans(), st.booleans())
+
+
+@given(st.lists(reaches, min_size=1, max_size=3), st.integers(0, 60), st.randoms(use_true_random=True))
+def test_the_longest_hit_is_the_longest_length_that_every_group_accepts(groups, limit, rng):
+    present = [{i for i in range(limit // group.block_size) if rng.random() < 0.9} for group in groups]
+    lengths = range(0, limit + 1, alignment(groups))
+    best = max(n for n in lengths if all(set(g.needed(n)) <= have for g, have in zip(groups, present, strict=True)))
+    assert longest_hit(groups, limit, lambda g, i: i in present[g]) == best

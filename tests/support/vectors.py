@@ -1,0 +1,9 @@
+import json
+import os
+from pathlib import Path
+
+
+def cases(name):
+    """DISAGG_VECTORS names another folder of vectors."""
+    folder = Path(os.environ.get("DISAGG_VECTORS") or Path(__file__).parents[1] / "conformance" / "vectors")
+    return json.loads((folder / f"{name}.json").read_text())["cases"]
