@@ -16,7 +16,7 @@ setup(
             depends=sorted(glob("src/disagg/transport/native/*.h")),
             include_dirs=[str(ucx / "include")],
             library_dirs=[str(ucx / "lib")],  # no rpath: disagg.transport.library picks the UCX at run time
-            libraries=["ucp", "ucs"],
+            libraries=["ucp", "ucs", "dl"],
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
             extra_compile_args=["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
             py_limited_api=True,

@@ -29,7 +29,7 @@ def show(name, value):
     if name.endswith("_timeout"):
         return f"`{value:g}s`"
     text = f"[{', '.join(value)}]" if isinstance(value, tuple) else str(value)
-    return "unset" if value is None else f"`{text.lower() if isinstance(value, bool) else text}`"
+    return "unset" if value in (None, (), {}) else f"`{text.lower() if isinstance(value, bool) else text}`"
 
 
 def rows(section, prefix=""):

@@ -1,12 +1,14 @@
 import functools
+import os
 
 import pytest
 import torch
 from hypothesis import settings
 
 from disagg import Agent, TransferConfig
-from disagg.engine.random_model import write_random_model
 
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,6 +18,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def random_model(tmp_path_factory):
     """Gives the checkpoint folder for an architecture."""
+    from disagg.engine.random_model import write_random_model
 
     @functools.cache
     def folder(architecture, seed=0):
@@ -42,7 +45,7 @@ def agent():
     agents = []
 
     def make(pool, control=None, **options):
-        arguments = {name: options.pop(name) for name in ("clock", "address") if name in options}
+        arguments = {name: options.pop(name) for name in ("clock", "address", "advertise", "nic") if name in options}
         agents.append(Agent(pool, TransferConfig(**{"message_size": 1024} | options), control=control, **arguments))
         return agents[-1]
 

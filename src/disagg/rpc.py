@@ -7,7 +7,7 @@ from typing import Protocol
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from disagg.config.values import join_address, split_address
+from disagg.config.values import join_address, split_address, split_advertised
 from disagg.errors import SettingError
 
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -38,14 +38,21 @@ def bind(address: str, key: str) -> socket.socket:
         raise SettingError(key, f"cannot listen on {address}: {reason}. Choose another address or port.") from None
 
 
-def listen(server: Server, address: str, key: str) -> str:
+def listen(server: Server, address: str, key: str, advertise: str | None = None) -> str:
     """Bind a gRPC server, and return the address at which others can reach it."""
     bind(address, key).close()  # gRPC itself does not say why it failed
     try:
         port = server.add_insecure_port(address)
     except RuntimeError:
         raise SettingError(key, f"cannot listen on {address}. Choose another address or port.") from None
-    host = split_address(address)[0]
+    return reachable(join_address(split_address(address)[0], port), advertise)
+
+
+def reachable(bound: str, advertise: str | None) -> str:
+    host, port = split_address(bound)
+    if advertise:
+        host, forwarded = split_advertised(advertise)
+        port = forwarded or port
     return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
 
 

@@ -9,6 +9,7 @@ from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import ContractError, DisaggError, HandoffError, RequestError, Violation
 from disagg.v1 import contract_pb2 as pb
+from disagg.v1.worker_pb2 import GenerateRequest, PrefillRequest
 
 _PLAIN_ERRORS: dict[int, type[DisaggError]] = {
     pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
@@ -66,6 +67,17 @@ def decode_slice(message: pb.Slice) -> Slice:
             raise ContractError(Violation.BAD_BLOCK_ID, f"the {group} list", f"{len(ids)} bytes", "whole 8-byte ids")
     blocks = {group: np.frombuffer(ids, "<i8") for group, ids in message.blocks.items()}
     return Slice(message.cut, message.skip, message.content, blocks, message.seed_position, message.write_from)
+
+
+def prefill_request(request: GenerateRequest, skip: int = 0) -> PrefillRequest:
+    return PrefillRequest(
+        ticket=request.pairing.ticket,
+        incarnation=request.pairing.prefill.incarnation,
+        tokens=request.tokens,
+        cache_salt=request.cache_salt,
+        audit=request.audit,
+        audit_from=skip,
+    )
 
 
 def encode_failure(error: DisaggError) -> pb.Failure:

@@ -97,7 +97,7 @@ def drop_the_seed(patch, cluster):
 def shorten_a_message(patch, cluster):
     send = Channel.send
     patch.setattr(
-        Channel, "send", lambda c, s, r, f, ready: send(c, s, r, dataclasses.replace(f, message_size=2040), ready)
+        Channel, "send", lambda c, s, r, f, *rest: send(c, s, r, dataclasses.replace(f, message_size=2040), *rest)
     )
 
 

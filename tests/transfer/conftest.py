@@ -37,10 +37,11 @@ def make_rig(agent):
     return lambda **options: Rig(agent, **options)
 
 
-@pytest.fixture(params=["mapped", "shm", "tcp"])
+@pytest.fixture(params=["mapped", "shm", "tcp", "staged"])
 def way(request):
     """The settings for each way that bytes can move."""
-    return {"path": request.param.replace("mapped", "shm"), "map_pools": request.param == "mapped"}
+    path, staging = "tcp" if request.param == "tcp" else "shm", "always" if request.param == "staged" else "auto"
+    return {"path": path, "map_pools": request.param == "mapped", "staging": staging}
 
 
 @pytest.fixture

@@ -247,3 +247,24 @@ def test_the_example_is_short_and_runs():
 
 def test_every_public_name_resolves():
     assert [getattr(disagg, name).__name__ for name in disagg.__all__] == disagg.__all__
+
+
+def test_a_renewed_offer_outlasts_its_timeout_while_others_lapse(make_rig):
+    now = [0.0]
+    rig = make_rig(source={"queue_timeout": "1s", "clock": lambda: now[0]})
+    renewed, *others = (rig.send(ticket=Ticket(f"lease-{number}", 32)) for number in range(10))
+    for now[0] in (0.8, 1.6, 2.4):
+        rig.receiver.renew(renewed.ticket, rig.sender.address)
+        eventually(lambda: renewed._waiting_since == now[0])
+    for send in others:
+        with pytest.raises(HandoffTimeoutError):
+            send.wait(60)
+    rig.receive(ticket=renewed.ticket).wait(60)
+    assert rig.has_arrived()
+
+
+def test_a_declined_offer_is_freed_at_once(rig):
+    send = rig.send()
+    rig.receiver.decline(rig.ticket, rig.sender.address, "it was aborted")
+    with pytest.raises(HandoffCancelledError, match="declined: it was aborted"):
+        send.wait(60)

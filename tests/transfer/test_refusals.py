@@ -163,9 +163,9 @@ def test_a_bit_flipped_on_the_wire(make_rig, monkeypatch, checksum):
     def listening():
         return {c.laddr.port for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
 
-    def create_behind_the_forwarder(channel, context):
+    def create_behind_the_forwarder(channel, *arguments):
         before = listening()
-        create(channel, context)
+        create(channel, *arguments)
         (port,) = listening() - before
         channel.forwarded = port.to_bytes(2, "big"), wire.front(port).to_bytes(2, "big")
 

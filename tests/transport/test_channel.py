@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from disagg import ConfigError
+from disagg import ConfigError, TransferConfig
 from disagg.transport.channel import Framing, Listener, Region
 from disagg.transport.fabric import Fabric, path_of
 
@@ -27,7 +27,7 @@ class Events(Listener):
 
 @pytest.fixture
 def ends(path):
-    fabric = Fabric(path, loopback=True)
+    fabric = Fabric(TransferConfig(path=path), loopback=True)
     source, destination = fabric.channel(), fabric.channel()
     for end, other in ((source, destination), (destination, source)):
         end.events = Events()
@@ -148,4 +148,4 @@ def test_a_required_path_is_refused_when_ucx_is_limited_to_another(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     with pytest.raises(ConfigError, match=r"shm is not to be had here: UCX would use tcp.*UCX_TLS=tcp"):
-        Fabric("shm", loopback=True)
+        Fabric(TransferConfig(path="shm"), loopback=True)

@@ -56,7 +56,11 @@ class ReplayCaches:
         self._state, self._window, self._drafts = state, window, drafts
         layers, slots, heads, dim, _ = state.shape
         self._entries: list[_Entry | None] = [None] * min(requests, slots)  # by replay slot
-        self._lock = threading.Lock()
+        self._lock, self._kernel = threading.Lock(), kda.verify
+        if state.is_cuda:
+            from disagg.cache import kda_triton
+
+            self._kernel = kda_triton.verify
         both = layers, len(self._entries)
         self.history = History(
             window.new_empty(*both, window.shape[3] + drafts, window.shape[2]),
@@ -111,7 +115,7 @@ class ReplayCaches:
         outputs = self._state.new_zeros(tokens.decays.shape)
         if len(batch.rows):
             real, history = Tokens(*(t[batch.rows] for t in tokens)), self.history.select(layer, slice(len(batch.rows)))
-            outputs[batch.rows] = kda.verify(real, conv, self._state[layer], history, batch.slots, batch.accepted)
+            outputs[batch.rows] = self._kernel(real, conv, self._state[layer], history, batch.slots, batch.accepted)
         return outputs
 
     def flush(self, slot: int, position: int, target: int) -> None:

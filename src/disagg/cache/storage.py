@@ -11,14 +11,17 @@ from disagg.contract.layout import Group, Layout, TensorSpec
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 
-def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype)
+def on_device(device: torch.device | str) -> Allocate:
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
+_ON_HOST = on_device("cpu")
 
 
 class Storage:
     """With `poison`, blocks are filled with NaN as they change hands, so that a stale read shows in the logits."""
 
-    def __init__(self, layout: Layout, rank: int = 0, *, poison: bool = False, allocate: Allocate = _empty) -> None:
+    def __init__(self, layout: Layout, rank: int = 0, *, poison: bool = False, allocate: Allocate = _ON_HOST) -> None:
         def tensor(group: Group, spec: TensorSpec) -> torch.Tensor:
             blocks = (group.blocks,) if group.is_state else (group.blocks, group.block_size)
             shape = len(group.layers), *blocks, len(layout.heads_of(spec, rank)), *spec.axes.values()

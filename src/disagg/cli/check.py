@@ -4,7 +4,9 @@ from disagg import rpc
 from disagg.checkpoint import Checkpoint
 from disagg.cli.cluster import addresses
 from disagg.cli.output import console, print_json, print_table
+from disagg.cli.vllm import check_installed
 from disagg.config.loading import Loaded
+from disagg.config.schema import ROLES
 from disagg.config.values import format_size
 from disagg.errors import SettingError
 
@@ -13,13 +15,22 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
     config, notices = loaded.config, console(progress=True)
     checkpoint = Checkpoint(config.model, weights=False)
 
-    from disagg.transport.fabric import Fabric
-
-    Fabric(config.transfer.path, loopback=True)
-
+    from disagg.engine.parallel import check_devices
     from disagg.engine.probe import plan_pair
+    from disagg.transport.fabric import Fabric, check_nics
 
-    plans = plan_pair(checkpoint, config)
+    for role in ROLES:
+        pool = config.pool(role)
+        if pool.engine == "vllm":
+            check_installed(role)
+            notices.print(f"Note: vLLM sizes the {role} pool when it starts.")
+        check_devices(pool, role, pool.workers)
+        for name in pool.nics:
+            check_nics(name, f"{role}.nics")
+    for device, nic in {config.pool(role).placement(0) for role in ROLES}:
+        Fabric(config.transfer, loopback=True, device=device, nic=nic).close()
+
+    plans = plan_pair(checkpoint, config, [role for role in ROLES if config.pool(role).engine == "reference"])
     for role, plan in plans.items():
         if notice := plan.notice(role):
             notices.print(f"Note: {notice}")

@@ -134,7 +134,22 @@ class Cluster:
         )
         self.children.append(Child(name, process, last_words))
         if process.stdin:
-            process.stdin.write(self._loaded.model_dump_json().encode() + b"\n")
+            process.stdin.write(self._config_of(name).model_dump_json().encode() + b"\n")
+
+    def _config_of(self, name: str) -> Loaded:
+        """A worker takes the first devices and NICs that it is given, and its advertised port as it stands."""
+        section, _, index = name.partition("-")
+        if not index:
+            return self._loaded
+        pool = getattr(self.config, section)
+        first = int(index) * pool.tensor_parallel
+        devices, nics = zip(*map(pool.placement, range(first, first + pool.tensor_parallel)), strict=True)
+        own: dict[str, object] = {"devices": devices, "nics": tuple(filter(None, nics))}
+        if pool.advertise:
+            host, port = split_address(pool.advertise)
+            own["advertise"] = join_address(host, port and port + int(index))
+        config = self.config.model_copy(update={section: pool.model_copy(update=own)})
+        return self._loaded.model_copy(update={"config": config})
 
     def _wait_until_ready(self) -> None:
         waiting = {child.name for child in self.children}

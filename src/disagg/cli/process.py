@@ -29,10 +29,14 @@ def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> 
     _prepare(name or role, launched)
     rpc.bind(config.pool(role).address, f"{role}.address").close()  # a busy port is better found before the model loads
     logging.getLogger(__name__).info("loading %s", config.model.name)
+    if config.pool(role).engine == "vllm":
+        from disagg.cli.vllm import serve_vllm
+
+        return asyncio.run(_until_signalled(serve_vllm(config, role, name)))
     from disagg.worker.engine import Engine
     from disagg.worker.server import serve_worker
 
-    asyncio.run(_until_signalled(serve_worker(Engine(config, role), role, name)))
+    return asyncio.run(_until_signalled(serve_worker(Engine(config, role), role, name)))
 
 
 def run_gateway(config: Config, launched: bool) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import random
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,20 +48,20 @@ def run_verify(loaded: Loaded, as_json: bool) -> bool:
     """It takes free ports, so it can run beside a cluster that is serving the same config."""
     changes: dict[str, object] = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     for section in ("coordinator", "gateway", *ROLES):
+        changes |= {f"{section}.advertise": None} if section in ROLES else {}
         changes[f"{section}.address"] = join_address(split_address(getattr(loaded.config, section).address)[0], 0)
     progress = console(progress=True)
     with interruptible(), Cluster(loaded.override(changes, "disagg verify"), progress) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
-        config, model = cluster.config, Model.load(cluster.checkpoint)
+        config, model = cluster.config, Model.load(cluster.checkpoint, device=cluster.config.decode.devices[0])
         workers = [status.worker for status in fetch_status(config.coordinator.address).workers]
         layout = wire.decode_layout(workers[-1].layout)
         cases = _cases(config, workers, layout, model.vocab_size)
         asyncio.run(_generate(config, cases, workers[-1].max_tokens, progress))
         checks = {"gateway_agrees": _gateway_agrees(cluster, cases[-1])}
-        loads = [status.load for status in fetch_status(config.coordinator.address).workers]
-        checks["nothing_in_use"] = not any(load.blocks_in_use or load.slots_in_use for load in loads)
+        checks["nothing_in_use"] = _becomes_idle(config)
 
     rows = []
     for case in _shown(cases, "running them in one process", progress):
@@ -122,12 +123,13 @@ def _shown(cases: list[Case], doing: str, progress: Console) -> Any:
 
 
 async def _generate(config: Config, cases: list[Case], limit: int, progress: Console) -> None:
-    backend = Backend(config.coordinator.address, config.transfer.stall_timeout)
+    backend = Backend(config)
+    audit = all(config.pool(role).engine == "reference" for role in ROLES)  # vLLM does not show its cache or logits
     new_tokens = NEW_TOKENS_WITH_DRAFTS if config.decode.drafts else NEW_TOKENS
     for case in _shown(cases, "running them disaggregated", progress):
-        sampling = pb.Sampling(max_tokens=min(new_tokens, limit - len(case.prompt)), ignore_eos=True)
+        sampling = pb.Sampling(max_tokens=min(new_tokens, limit - len(case.prompt)), ignore_eos=True, logprobs=0)
         try:
-            request = pb.GenerateRequest(pairing=case.pairing, tokens=case.prompt, sampling=sampling, audit=True)
+            request = pb.GenerateRequest(pairing=case.pairing, tokens=case.prompt, sampling=sampling, audit=audit)
             async for reply in backend.generate(request):
                 if reply.HasField("audit"):
                     case.audit = reply.audit
@@ -150,6 +152,16 @@ def _gateway_agrees(cluster: Cluster, case: Case) -> bool:
     except OSError:
         return False
     return bool(choices[0].get("token_ids") == [token.id for token in case.tokens])
+
+
+def _becomes_idle(config: Config) -> bool:
+    """vLLM frees blocks a step after it has answered."""
+    for _ in range(20):
+        loads = [status.load for status in fetch_status(config.coordinator.address).workers]
+        if not any(load.blocks_in_use or load.slots_in_use for load in loads):
+            return True
+        time.sleep(0.1)
+    return False
 
 
 def _describe(case: Case) -> dict[str, Any]:

@@ -2,9 +2,21 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from disagg.config.values import Address, AnyCase, Count, Duration, Size
+from disagg.config.values import (
+    Address,
+    Advertised,
+    AnyCase,
+    Count,
+    Device,
+    Duration,
+    OneOrMore,
+    Size,
+    UcxSettings,
+    format_size,
+    split_words,
+)
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
@@ -42,8 +54,14 @@ class GatewayConfig(Section):
 class PoolConfig(Section):
     workers: Annotated[Count, Field(ge=1, le=1024)] = 1
     """How many `disagg up` starts, and the gateway's `/health` waits for."""
-    devices: Annotated[tuple[Annotated[Literal["cpu"], AnyCase], ...], Field(min_length=1)] = ("cpu",)
-    """Where the workers run. Only `cpu` is supported."""
+    engine: Annotated[Literal["reference", "vllm"], AnyCase] = "reference"
+    """The built-in engine on transformers, or [vLLM](vllm.md)."""
+    vllm_args: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], BeforeValidator(split_words)] = ()
+    """More arguments for `vllm serve`, as a list or a line. They override those that disagg gives."""
+    devices: Annotated[tuple[Device, ...], OneOrMore, Field(min_length=1)] = ("cpu",)
+    """`cpu`, or `cuda:N`. They are dealt out to the first worker's ranks, then the next's, and round again."""
+    nics: Annotated[tuple[str, ...], OneOrMore] = ()
+    """UCX devices such as `mlx5_0:1` or `eth0`, dealt out in the same way. By default UCX chooses."""
     tensor_parallel: Annotated[Count, Field(ge=1, le=64)] = 1
     """Ranks in each worker, each a process. The pools may differ, if one's number divides the other's."""
     block_size: Annotated[Count, Field(ge=1, le=65536)] = 16
@@ -59,12 +77,13 @@ class PoolConfig(Section):
     threads: Annotated[Count, Field(ge=1, le=4096)] | None = None
     """Compute threads in each rank. By default the cores are divided among all ranks of both pools."""
     address: Address = "127.0.0.1:0"
-    """Where a worker listens and is reached. Port 0 is any free one; from another, `disagg up` counts up."""
+    """Where a worker listens. Port 0 is any free one; from another, `disagg up` counts up."""
+    advertise: Advertised | None = None
+    """Where others reach a worker, if not at `address`: a host, or a host and the port that is forwarded to it."""
 
-    @field_validator("devices", mode="before")
-    @classmethod
-    def _one_device_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    def placement(self, rank: int) -> tuple[str, str | None]:
+        """The device and the NIC of a rank, counted through the pool's workers."""
+        return self.devices[rank % len(self.devices)], self.nics[rank % len(self.nics)] if self.nics else None
 
     @property
     def drafts(self) -> int:
@@ -105,12 +124,27 @@ class TransferConfig(Section):
     """Whether to check the bytes end to end. They are checked if either side asks."""
     map_pools: bool = True
     """Whether, over `shm`, decode maps prefill's pool read-only and copies from it. Both sides must allow it."""
+    staging: Annotated[Literal["auto", "always"], AnyCase] = "auto"
+    """`auto` sends through the staging ring from GPUs and with `path: rdma`. `always` does so from any memory."""
+    staging_size: Size = 64 * 2**20
+    """Each rank's staging ring, on its device. Half is for sending and half for receiving."""
+    ucx_library: Annotated[str, Field(min_length=1)] = "auto"
+    """`system`, `wheel`, or the prefix of a UCX. `auto` takes the system's if it is recent enough."""
+    ucx: UcxSettings = {}
+    """UCX's own settings, such as `{IB_GID_INDEX: 3}`. The same name in the environment wins."""
     queue_timeout: Duration = 300.0
     """How long a handoff may wait for a prefill worker to take it up, or for a destination to ask for it."""
     stall_timeout: Duration = 10.0
     """How long a peer may show no sign of life. A long prefill is not a stall."""
     on_failure: Annotated[Literal["recompute", "fail"], AnyCase] = "recompute"
     """What a decode worker does after a lost peer or a timeout. A contract violation always fails the request."""
+
+    @field_validator("staging_size")
+    @classmethod
+    def _holds_a_message_each_way(cls, size: int, known: ValidationInfo, /) -> int:
+        if size < (least := 2 * known.data.get("message_size", 0)):
+            raise ValueError(f"{format_size(size)} is less than two messages. Make it at least {format_size(least)}.")
+        return size
 
 
 class RoutingConfig(Section):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
@@ -61,6 +62,35 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_advertised(address: str) -> tuple[str, int]:
+    """As `split_address`, but the port may be left out, which gives 0."""
+    for whole in (address, f"{address.strip()}:0", f"[{address.strip()}]:0"):
+        if _ADDRESS.fullmatch(whole.strip()):
+            return split_address(whole)
+    raise ValueError(f'"{address}" is not a host. Write it like 10.0.0.5, node-3 or node-3:9000.')
+
+
+def split_words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _device(value: object) -> str:
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", name := str(value).strip().lower(), re.ASCII)):
+        raise ValueError(f'"{value}" is not a device. Write cpu, or like cuda:0.')
+    return name if name == "cpu" else f"cuda:{int(match[1] or 0)}"
+
+
+def _ucx_settings(value: object) -> object:
+    def text(setting: object) -> str:
+        if isinstance(setting, list):
+            return ",".join(map(text, setting))
+        return "ny"[setting] if isinstance(setting, bool) else str(setting)
+
+    if not isinstance(value, dict):
+        return {} if value is None else value
+    return {str(name).upper().removeprefix("UCX_"): text(setting) for name, setting in value.items()}
+
+
 def _count(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a number.")
@@ -72,3 +102,7 @@ Duration = Annotated[float, BeforeValidator(parse_duration)]
 Address = Annotated[str, BeforeValidator(str), AfterValidator(lambda address: join_address(*split_address(address)))]
 Count = Annotated[int, BeforeValidator(_count)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Advertised = Annotated[str, AfterValidator(lambda address: join_address(*split_advertised(address)))]
+Device = Annotated[str, BeforeValidator(_device)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value)
+UcxSettings = Annotated[dict[str, str], BeforeValidator(_ucx_settings)]

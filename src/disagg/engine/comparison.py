@@ -14,7 +14,7 @@ from disagg.v1 import worker_pb2 as pb
 
 @dataclass(frozen=True)
 class Comparison:
-    bytes_equal: bool | None  # between the two workers' pools; None if there was no handoff
+    bytes_equal: bool | None  # between the two workers' pools; None if there was no handoff, or they cannot be read
     cache_error: float | None  # the largest difference between what decode received and the reference's cache
     logit_error: float
     tokens_equal: bool
@@ -37,7 +37,11 @@ def compare(
     logit_error, tokens_equal = 0.0, True
     for fed, token in zip([prompt[-1], *(token.id for token in tokens)], tokens, strict=False):
         logits = reference.feed([fed])
-        error, within = _error(model, token.audit_logits, logits)
+        if token.audit_logits:
+            error, within = _error(model, token.audit_logits, logits)
+        else:
+            error = abs(token.logprob - float(logits.log_softmax(-1)[token.id]))
+            within = error <= tolerance(model.dtype, logits)
         logit_error, close = max(logit_error, error), close and within
         # In half precision the two likeliest tokens are often level, and rounding may pick either.
         slack = 0.0 if model.dtype == torch.float32 else tolerance(model.dtype, logits)

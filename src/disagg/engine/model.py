@@ -11,7 +11,7 @@ from transformers.distributed import DistributedConfig
 
 from disagg.checkpoint import Checkpoint
 from disagg.engine.parallel import WHOLE, Sharding
-from disagg.errors import SettingError
+from disagg.errors import ConfigError, SettingError
 
 DEFAULT_CONTEXT = 2**17  # for a config that states none, as is usual for recurrent models
 
@@ -33,6 +33,7 @@ class Model:
         self.module = module.eval().requires_grad_(False)
         self.config = module.config.get_text_config()
         self.dtype: torch.dtype = module.dtype
+        self.device: torch.device = module.device
         self.vocab_size: int = self.config.vocab_size
         self.layer_types: list[str] = list(getattr(self.config, "layer_types", None) or ())
         eos = module.generation_config.eos_token_id
@@ -41,12 +42,12 @@ class Model:
         self._cache_name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, sharding: Sharding = WHOLE, rank: int = 0) -> Self:
+    def load(cls, checkpoint: Checkpoint, sharding: Sharding = WHOLE, rank: int = 0, device: str = "cpu") -> Self:
         """With several ranks, all must have joined their group and call this together."""
         _hush()
-        options = {}
-        if sharding.ranks > 1:
-            options["distributed_config"] = DistributedConfig(tp_size=sharding.ranks, tp_plan=sharding.plan)
+        options: dict[str, Any] = {"device_map": device}
+        if sharding.ranks > 1:  # `join_group` has chosen the device
+            options = {"distributed_config": DistributedConfig(tp_size=sharding.ranks, tp_plan=sharding.plan)}
         with refusing(checkpoint, "could not be loaded as a causal language model"):
             module, report = transformers.AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
@@ -60,6 +61,9 @@ class Model:
             raise SettingError(
                 "model.name", f"{checkpoint.name} lacks {len(missing)} weights, {missing[0]} among them."
             )
+        if sharding.ranks > 1 and module.device != torch.device(device):
+            problem = f"transformers put rank {rank} on {module.device}, not {device}"
+            raise ConfigError(f"{problem}. To use several ranks on the CPU, hide the GPUs with CUDA_VISIBLE_DEVICES=.")
         return cls(module)
 
     @classmethod
@@ -93,13 +97,15 @@ class Model:
         masks: Mapping[int, torch.Tensor] | None = None,
         keep: int = 1,
     ) -> tuple[torch.Tensor, Any]:
-        """The logits of each row's last `keep` tokens, and the cache. `masks` has one for each attention layer."""
+        """The logits of each row's last `keep` tokens, on the host, and the cache. `masks` is by attention layer."""
         mask: Any = next(iter(masks.values())) if masks else None
         if masks is not None and len(set(self.layer_types)) > 1:
             mask = {kind: masks.get(layer) for layer, kind in enumerate(self.layer_types)}
+        ids, positions = ids.to(self.device), None if positions is None else positions.to(self.device)
         arguments = {"position_ids": positions, "attention_mask": mask, self._cache_name: cache}
         output = self.module(ids, use_cache=True, logits_to_keep=keep, **arguments)
-        return output.logits[:, -keep:].float(), getattr(output, self._cache_name, None)
+        logits = output.logits[:, -keep:].float()
+        return logits if logits.is_meta else logits.cpu(), getattr(output, self._cache_name, None)
 
 
 def _hush() -> None:

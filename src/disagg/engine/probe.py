@@ -1,7 +1,7 @@
 """Learns what a model caches by running it on two tokens without weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -50,11 +50,12 @@ def plan_cache(checkpoint: Checkpoint, pool: PoolConfig, role: Role, weights: st
     return CachePlan(layout, model.context, limit, pool.block_size, sharding, pool.drafts, replay_group)
 
 
-def plan_pair(checkpoint: Checkpoint, config: Config) -> dict[Role, CachePlan]:
+def plan_pair(checkpoint: Checkpoint, config: Config, roles: Sequence[Role] = ROLES) -> dict[Role, CachePlan]:
     """Both pools' plans, without weights. Raises SettingError if no handoff between them can be planned."""
-    plans = {role: plan_cache(checkpoint, config.pool(role), role) for role in ROLES}
+    plans = {role: plan_cache(checkpoint, config.pool(role), role) for role in roles}
     try:
-        Route(plans["prefill"].layout, plans["decode"].layout)
+        if len(plans) == 2:
+            Route(plans["prefill"].layout, plans["decode"].layout)
     except ContractError as error:  # they have one model, so only their ranks can differ
         raise SettingError("prefill.tensor_parallel", f"the pools cannot pair: {error}.") from None
     return plans

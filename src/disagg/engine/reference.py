@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from disagg.cache.paged import PagedCache
-from disagg.cache.storage import Storage
+from disagg.cache.storage import Storage, on_device
 from disagg.cache.table import Table
 from disagg.checkpoint import Checkpoint
 from disagg.contract.layout import Layout
@@ -46,7 +46,7 @@ class Reference:
                 held = torch.stack([layer_tensors(self._cache.layers[layer])[spec.name][0] for layer in group.layers])
                 if not group.is_state:
                     held = held.transpose(1, 2)[:, group.window_start(self._length) - self._length :]
-                values[f"{group.name}.{spec.name}"] = held.float().flatten()
+                values[f"{group.name}.{spec.name}"] = held.float().flatten().cpu()
         return values
 
 
@@ -58,7 +58,9 @@ def check_paging(checkpoint: Checkpoint, model: Model, plan: CachePlan, rank: in
     """
     prompts = [[(7 * i + row) % model.vocab_size for i in range(length)] for row, length in enumerate((4, 8))]
     groups = [dataclasses.replace(g, blocks=2 if g.is_state else 2 * g.blocks_for(8)) for g in plan.layout.groups]
-    storage = Storage(layout := dataclasses.replace(plan.layout, groups=groups), rank, poison=True)
+    storage = Storage(
+        layout := dataclasses.replace(plan.layout, groups=groups), rank, poison=True, allocate=on_device(model.device)
+    )
     if plan.replay_group:
         storage.enable_replay(plan.replay_group, 2, plan.drafts)
     cache, runner = PagedCache(layout, plan.block_size, storage, prefixes=False), Runner(model, storage)

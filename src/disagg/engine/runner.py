@@ -39,7 +39,7 @@ class Row:
 class _Addresses:
     """Where one group's tokens lie, as `block * block_size + offset`."""
 
-    real: torch.Tensor  # [row, new token]: false for padding, which is not written
+    real: torch.Tensor  # which of all rows' new tokens are not padding, and so are written
     write: torch.Tensor  # [real token]
     read: torch.Tensor  # [row, context token]
     mask: torch.Tensor  # [row, 1, new token, context token], additive
@@ -55,7 +55,7 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         read, contexts = self._addresses.read, []
         for pool, new in zip(self._pools, (keys, values), strict=True):
             tokens = pool.flatten(0, 1)
-            tokens[self._addresses.write] = new.transpose(1, 2)[self._addresses.real]
+            tokens[self._addresses.write] = new.transpose(1, 2).flatten(0, 1)[self._addresses.real]
             contexts.append(tokens.index_select(0, read.flatten()).unflatten(0, read.shape).transpose(1, 2))
         return tuple(contexts)
 
@@ -63,7 +63,7 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         return self._addresses.read.shape[1], 0
 
     def get_seq_length(self) -> int:
-        return self._addresses.read.shape[1] - self._addresses.real.shape[1]
+        return self._addresses.read.shape[1] - self._addresses.mask.shape[2]
 
     def get_max_length(self) -> int:
         return -1
@@ -104,7 +104,7 @@ class Runner:
         pools, slots = self.storage.tensors[group.name], torch.tensor([row.blocks[group.name][0] for row in rows])
         for row in rows:
             self.storage.settle(group.name, row.blocks[group.name][0], row.computed)
-        fresh = torch.tensor([not row.computed for row in rows])
+        fresh = torch.tensor([not row.computed for row in rows], device=self.model.device)
         for index, layer in enumerate(group.layers):
             layers[layer] = _load_state({name: pool[index] for name, pool in pools.items()}, slots, fresh)
         yield
@@ -133,7 +133,8 @@ class Runner:
         hidden = (age < 0) | (age >= window)
         mask = torch.zeros(hidden.shape, dtype=self.model.dtype).masked_fill(hidden, torch.finfo(self.model.dtype).min)
         # A short row is padded with its own last token, because a mask does not hide NaN in unwritten memory.
-        return _Addresses(real, locate(positions)[real], locate(context.minimum(last)), mask[:, None])
+        tensors = real.flatten().nonzero()[:, 0], locate(positions)[real], locate(context.minimum(last)), mask[:, None]
+        return _Addresses(*(tensor.to(self.model.device) for tensor in tensors))
 
 
 def _load_state(pools: dict[str, torch.Tensor], slots: torch.Tensor, fresh: torch.Tensor) -> Any:

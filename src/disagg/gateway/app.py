@@ -35,7 +35,7 @@ class Gateway:
         self._config, self._tokenizer, self._metrics = config, Tokenizer(checkpoint), Metrics()
         self._model = coordinator_pb2.Model(name=config.model.name, config_digest=checkpoint.config_digest)
         self._created, self._was_complete = int(time.time()), False
-        self.backend = Backend(config.coordinator.address, config.transfer.stall_timeout)
+        self.backend = Backend(config)
 
         self.app = FastAPI(openapi_url=None)
         self.app.post("/v1/completions")(self._completions)

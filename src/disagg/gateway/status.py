@@ -16,6 +16,7 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                 "pid": status.worker.pid,
                 "state": status.state,
                 "address": status.worker.peer.address,
+                "engine": "vllm" if status.worker.peer.http_address else "reference",
                 "model": status.worker.model.name,
                 "max_tokens": status.worker.max_tokens,
                 "ranks": status.worker.layout.tensor_parallel * len(status.worker.layout.stages),

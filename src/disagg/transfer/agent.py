@@ -4,25 +4,33 @@ import atexit
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Self
 
+from disagg import wire
 from disagg.config.schema import TransferConfig
 from disagg.config.values import split_address
 from disagg.contract.slices import Slice, Ticket
-from disagg.errors import ConfigError, PeerLostError
+from disagg.errors import ConfigError, HandoffCancelledError, PeerLostError
 from disagg.transfer.control import Control
+from disagg.transfer.link import Link
 from disagg.transfer.offers import Offers
 from disagg.transfer.peers import Peers
 from disagg.transfer.pool import Pool
 from disagg.transfer.receive import Claims, Receive
 from disagg.transfer.send import Pin, Send
+from disagg.v1.transfer_pb2 import Open
 
 
 class Agent:
     """Moves handoffs to and from `pool`. It is thread-safe, and neither `send` nor `receive` waits for the peer.
 
     It listens on `address`; give destinations `agent.address`, which has the port that was chosen. On a loopback
-    address UCX keeps to loopback too. Both sides validate every handoff, and a source asks `control` as well.
+    address UCX keeps to loopback too, unless given a `nic`. `advertise` is the host, with or without a port, at which
+    others reach it if that differs. Both sides validate every handoff, and a source asks `control` as well.
+
+    With a pool on a GPU, `send`, `Send.advance` and `receive` take effect after the work that is queued on the calling
+    thread's current stream. Once a handoff is done, its blocks may be used on any stream.
     """
 
     def __init__(
@@ -31,6 +39,8 @@ class Agent:
         config: TransferConfig | None = None,
         *,
         address: str = "127.0.0.1:0",
+        advertise: str | None = None,
+        nic: str | None = None,
         control: Control | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -40,7 +50,7 @@ class Agent:
         self._offers = Offers(self._lock, control, clock)
         self._receives: set[Receive] = set()
         self._claims = Claims(pool.layout)
-        self._peers = Peers(self._memory, self._config, address, self._lock, self._offers.accept)
+        self._peers = Peers(self._memory, self._config, address, advertise, nic, self._lock, self._offers.accept)
         self._timer = threading.Thread(target=self._keep_time, name="disagg-timer", daemon=True)
         self._timer.start()
         atexit.register(self.close)  # the data loop must stop before the tensors go
@@ -67,23 +77,29 @@ class Agent:
         """
         with self._lock:
             self._check_call(ticket)
-            return self._offers.offer(ticket, piece, ticket.cut if computed is None else computed, pin)
+            return self._offers.offer(
+                ticket, piece, ticket.cut if computed is None else computed, pin, self._peers.mark
+            )
 
     def receive(self, ticket: Ticket, piece: Slice, source: str | Sequence[str]) -> Receive:
         """Fill the blocks of `piece` from the agent at `source`, or from one for each of its ranks, in rank order."""
-        sources = [source] if isinstance(source, str) else list(source)
-        try:
-            for address in sources or [""]:
-                split_address(address)
-        except ValueError as error:
-            raise ConfigError(f"source: {error}") from None
+        sources = _addresses(source)
         with self._lock:
             self._check_call(ticket)
-            receive = Receive(ticket, piece, self._memory, self._lock, self._clock)
+            receive = Receive(ticket, piece, self._memory, self._lock, self._clock, self._peers.mark())
             self._receives.add(receive)
             receive.add_done_callback(self._receives.remove)
             receive._start(self._claims, sources, self._peers.dial)
             return receive
+
+    def renew(self, ticket: Ticket, source: str | Sequence[str]) -> None:
+        """Tell a source that the handoff will be asked for later, which restarts its `queue_timeout`. Best effort."""
+        self._notify(ticket, source, Open(renew=True))
+
+    def decline(self, ticket: Ticket, source: str | Sequence[str], reason: str = "") -> None:
+        """Tell a source that the handoff will never be asked for, so that it can free its blocks. Best effort."""
+        error = HandoffCancelledError(f"handoff {ticket.handoff_id} was declined" + (f": {reason}" if reason else ""))
+        self._notify(ticket, source, Open(failure=wire.encode_failure(error)))
 
     def close(self) -> None:
         """End every handoff. When this returns, nothing touches the pool."""
@@ -101,6 +117,17 @@ class Agent:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _notify(self, ticket: Ticket, source: str | Sequence[str], note: Open) -> None:
+        def send(link: Future[Link]) -> None:
+            if not link.exception():
+                link.result().notify(note)
+
+        with self._lock:
+            self._check_call(ticket)
+            note.ticket.CopyFrom(wire.encode_ticket(ticket))
+            for address in _addresses(source):
+                self._peers.dial(address).add_done_callback(send)
+
     def _check_call(self, ticket: Ticket) -> None:
         if self._closed.is_set():
             raise PeerLostError(f"the agent at {self.address} is closed")
@@ -112,3 +139,13 @@ class Agent:
             with self._lock:
                 self._offers.expire(self._config.queue_timeout)
                 self._peers.forget_closed()
+
+
+def _addresses(source: str | Sequence[str]) -> list[str]:
+    sources = [source] if isinstance(source, str) else list(source)
+    try:
+        for address in sources or [""]:
+            split_address(address)
+    except ValueError as error:
+        raise ConfigError(f"source: {error}") from None
+    return sources

@@ -13,8 +13,9 @@ from typing import Any, Self
 from disagg.contract.manifest import Manifest
 from disagg.contract.slices import Ticket
 from disagg.contract.states import TRANSITIONS, Event, State
-from disagg.errors import HandoffCancelledError, HandoffError, PeerLostError
+from disagg.errors import ContractError, HandoffCancelledError, HandoffError, PeerLostError
 from disagg.transfer.link import Link, Stream
+from disagg.v1.worker_pb2 import Report
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,28 @@ class Receipt:
             messages += -(-int(sizes.sum()) // link.framing.message_size)
         mapped = all(link.channel.mapped for link in links)
         return cls("+".join(sorted(paths)), total - state, state, messages, waited, max(0.0, elapsed), mapped)
+
+    @classmethod
+    def _total(cls, ranks: Sequence["Receipt"]) -> Self:
+        return cls(
+            "+".join(sorted({path for rank in ranks for path in rank.transport.split("+")})),
+            sum(rank.kv_bytes for rank in ranks),
+            sum(rank.state_bytes for rank in ranks),
+            sum(rank.messages for rank in ranks),
+            max(rank.waited for rank in ranks),
+            max(rank.elapsed for rank in ranks),
+            all(rank.mapped for rank in ranks),
+        )
+
+    def _report(self) -> Report:
+        report = Report(transport=self.transport, kv_bytes=self.kv_bytes, state_bytes=self.state_bytes)
+        report.prefill_ms, report.transfer_ms = round(self.waited * 1e3, 3), round(self.elapsed * 1e3, 3)
+        return report
+
+
+def blame(error: BaseException) -> int:
+    """Of several ranks' errors, the one with the least is the cause. A cancel is usually only another's echo."""
+    return 0 if isinstance(error, ContractError) else 2 if isinstance(error, HandoffCancelledError) else 1
 
 
 class Handoff(ABC):

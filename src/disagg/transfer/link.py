@@ -15,7 +15,7 @@ from disagg.contract.slices import Slice
 from disagg.errors import ContractError, PeerLostError, Violation
 from disagg.transfer.lowering import Lowering
 from disagg.transfer.memory import Memory
-from disagg.transport.channel import Channel, Framing, Listener, Region
+from disagg.transport.channel import Channel, Framing, Listener, Mark, Region
 from disagg.transport.fabric import path_of
 from disagg.v1 import transfer_pb2 as pb
 
@@ -53,7 +53,9 @@ class Link(Listener):
         if theirs.protocol != PROTOCOL:
             raise ContractError(Violation.GEOMETRY_MISMATCH, "the peer's protocol version", theirs.protocol, PROTOCOL)
         self.route = Route(wire.decode_layout(source.layout), wire.decode_layout(destination.layout))
-        self.framing = Framing(destination.message_size, destination.in_flight, ours.checksum or theirs.checksum)
+        size = min(source.message_size, destination.message_size) if source.staged else destination.message_size
+        self._between_gpus = ours.on_gpu and theirs.on_gpu
+        self.framing = Framing(size, destination.in_flight, ours.checksum or theirs.checksum)
         self.channel, self.peer_rank = channel, theirs.rank
         self.path: Future[str] = Future()  # known once the peer has answered over UCX
         self.error: PeerLostError | None = None  # set once the channel is fenced
@@ -70,25 +72,27 @@ class Link(Listener):
         ping = min(ours.stall_timeout, theirs.stall_timeout, 4.0) / 4
         channel.connect(theirs.ucx_address, destination.link, self, ping, ours.stall_timeout)
 
-    def receive(self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open) -> Stream:
+    def receive(self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open, mark: Mark | None) -> Stream:
         if self.error:
             raise self.error
-        stream = self.channel.receive(self._lowering.region(manifest, piece), self.framing, note.SerializeToString())
+        stream = self.channel.receive(
+            self._lowering.region(manifest, piece), self.framing, note.SerializeToString(), mark
+        )
         self._owners[stream] = owner
         return Stream(self, stream)
 
-    def decline(self, note: pb.Open) -> None:
-        """Tell the source that a handoff will not be asked for."""
+    def notify(self, note: pb.Open) -> None:
+        """Tell the source something of a handoff that is not being asked for."""
         self.channel.receive(_NO_MEMORY, self.framing, note.SerializeToString())
 
-    def send(self, stream: Stream, manifest: Manifest, piece: Slice, ready: int) -> None:
-        self.channel.send(stream.id, self._lowering.region(manifest, piece), self.framing, ready)
+    def send(self, stream: Stream, manifest: Manifest, piece: Slice, ready: int, mark: Mark | None) -> None:
+        self.channel.send(stream.id, self._lowering.region(manifest, piece), self.framing, ready, mark)
 
     def end(self, stream: Stream, note: pb.End) -> None:
         self.channel.end(stream.id, note.SerializeToString())
 
     def on_connected(self, lanes: list[str]) -> None:
-        self.path.set_result(path_of(lanes))
+        self.path.set_result(path_of(lanes, self._between_gpus))
 
     def on_opened(self, stream: int, note: bytes) -> None:
         if self._accept is None:

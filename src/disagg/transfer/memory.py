@@ -30,8 +30,10 @@ def extents(group: Group, spec: TensorSpec, tokens: int, heads: range) -> dict[s
 
 
 class Memory:
-    def __init__(self, layout: Layout, rank: int, views: Mapping[tuple[str, str], Mapping[int, View]]) -> None:
-        self.layout, self.rank, self._views = layout, rank, views
+    def __init__(
+        self, layout: Layout, rank: int, views: Mapping[tuple[str, str], Mapping[int, View]], device: str
+    ) -> None:
+        self.layout, self.rank, self._views, self.device = layout, rank, views, device
         # A receiver asks for elements in the order in which they lie in its own memory.
         self.orders: Orders = {key: _memory_order(layers[min(layers)]) for key, layers in views.items() if layers}
         groups = [group for group in layout.groups if layout.layers_of(group, rank)]
@@ -75,7 +77,8 @@ class Memory:
     def _whole_block(self, group: Group) -> Ints:
         layers = self.layout.layers_of(group, self.rank)
         boxes = [Box(group.name, spec.name, layers, self.layout.heads_of(spec, self.rank)) for spec in group.tensors]
-        return self.runs(group, boxes, group.block_size, self.orders)
+        runs = self.runs(group, boxes, group.block_size, self.orders)
+        return _merge(runs[np.argsort(runs[:, 0])])
 
     def _byte_ranges(self, group: str, blocks: Ints) -> Ints:
         address, block_stride, _, length = self._block_runs[group].T

@@ -11,6 +11,7 @@ from disagg.errors import ContractError, HandoffTimeoutError, Violation
 from disagg.transfer.control import Control
 from disagg.transfer.link import Stream
 from disagg.transfer.send import Pin, Send
+from disagg.transport.channel import Mark
 from disagg.v1 import contract_pb2, transfer_pb2
 
 REMEMBERED = 16384  # ended tickets; presenting an older one again waits for `queue_timeout` instead of failing at once
@@ -25,19 +26,26 @@ class Offers:
         self.stale = 0
         self._ended: OrderedDict[tuple[str, int], contract_pb2.Failure | None] = OrderedDict()
 
-    def offer(self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None) -> Send:
+    def offer(
+        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, mark: Callable[[], Mark | None]
+    ) -> Send:
         send = self._find(ticket)
         if send is None or send._declared:
             send = Send(ticket, self._lock, None, self._clock)
             with send._failing():
                 raise wire.decode_failure(self._refusal(ticket))
         else:
-            send._declare(ticket, piece, computed, pin)
+            send._declare(ticket, piece, computed, pin, mark)
         return send
 
     def accept(self, stream: Stream, note: bytes) -> Send | None:
         request = transfer_pb2.Open.FromString(note)
         ticket = wire.decode_ticket(request.ticket)
+        if request.renew:
+            if waiting := self.live.get((ticket.handoff_id, ticket.attempt)):
+                waiting._waiting_since = self._clock()
+            stream.link.end(stream, transfer_pb2.End())
+            return None
         if (send := self._find(ticket)) and send._ask(stream, request):
             return send
         self.stale += 1
@@ -46,7 +54,7 @@ class Offers:
 
     def expire(self, timeout: float) -> None:
         for send in list(self.live.values()):
-            if send._state is State.WAITING and self._clock() - send._created_at >= timeout:
+            if send._state is State.WAITING and self._clock() - send._waiting_since >= timeout:
                 absent = "no destination asked for" if send._declared else "the source did not take up"
                 send._fail(HandoffTimeoutError(f"{absent} handoff {send.ticket.handoff_id} within {timeout:g} s"))
 

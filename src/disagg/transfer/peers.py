@@ -13,7 +13,7 @@ from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError
 from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
 from disagg.transfer.memory import Memory
-from disagg.transport.channel import Channel
+from disagg.transport.channel import Channel, Mark
 from disagg.transport.fabric import Fabric
 from disagg.transport.segments import Mapping, Segment
 from disagg.v1 import transfer_pb2 as pb
@@ -28,6 +28,8 @@ class Peers(service.TransferServicer):
         memory: Memory,
         config: TransferConfig,
         address: str,
+        advertise: str | None,
+        nic: str | None,
         lock: threading.RLock,
         accept: Callable[[Stream, bytes], Owner | None],
     ) -> None:
@@ -38,11 +40,11 @@ class Peers(service.TransferServicer):
         self._stale_before = 0  # on links that have closed
 
         rpc.bind(address, "address").close()
-        self._fabric = Fabric(config.path, loopback=rpc.is_loopback(address))
+        self._fabric = Fabric(config, loopback=rpc.is_loopback(address), device=memory.device, nic=nic)
         self._greeters = ThreadPoolExecutor(4, "disagg-greet")
         self._server = grpc.server(self._greeters, options=rpc.OPTIONS)
         service.add_TransferServicer_to_server(self, self._server)
-        self.address = rpc.listen(self._server, address, "address")
+        self.address = rpc.listen(self._server, address, "address", advertise)
         self._server.start()
 
     @property
@@ -81,12 +83,17 @@ class Peers(service.TransferServicer):
             link.channel.close()
         for link in links:
             link.channel.join()
+        self._fabric.close()
         self.forget_closed()
+
+    def mark(self) -> Mark | None:
+        """Where the calling thread's work on the pool's device has got to."""
+        return self._fabric.stager.kernels.mark() if self._fabric.stager else None
 
     def Connect(self, request: pb.Hello, context: grpc.ServicerContext) -> pb.HelloReply:
         try:
             channel, hello = self._greeting(request.link)
-            if self._config.map_pools:
+            if self._config.map_pools and not hello.staged:
                 hello.segments.extend(pb.Segment(**vars(segment)) for segment in self._memory.segments)
             self._add(channel, (hello, request), self._accept)
         except DisaggError as error:
@@ -104,7 +111,7 @@ class Peers(service.TransferServicer):
             if self._config.path not in ("auto", path := link.path.result()):
                 channel.close()
                 raise PeerLostError(f"UCX would reach {address} over {path}, but the path must be {self._config.path}")
-            if path == "shm" and self._config.map_pools and reply.hello.segments:
+            if path == "shm" and self._config.map_pools and reply.hello.segments and not hello.staged:
                 _map_pool(address, channel, reply.hello)
         except grpc.RpcError as error:
             future.set_exception(PeerLostError(f"the source at {address} did not answer: {rpc.describe(error)}"))
@@ -129,6 +136,8 @@ class Peers(service.TransferServicer):
             stall_timeout=config.stall_timeout,
             message_size=config.message_size // 8 * 8,  # the checksum works on whole words
             in_flight=config.in_flight,
+            staged=bool(channel.staging),
+            on_gpu=memory.device != "cpu",
             orders=[pb.AxisOrder(group=group, tensor=name, axes=axes) for (group, name), axes in memory.orders.items()],
         )
 

@@ -32,7 +32,7 @@ def allocate(shape: Sequence[int], dtype: "torch.dtype") -> "torch.Tensor":
 
 
 class Pool:
-    """One rank's cache memory. Nothing is copied, and the tensors must not be resized afterwards.
+    """One rank's cache memory, all on the host or all on one GPU. Nothing is copied, and it must not be resized.
 
     `tensors[group][name]` has a tensor for each layer that this rank holds, in order: a list, or one tensor with a
     leading layer axis. Each is shaped `[block, token, head, *axes]`, or `[slot, head, *axes]` in a state group.
@@ -49,12 +49,13 @@ class Pool:
         declared = {(group.name, spec.name) for group in layout.groups for spec in group.tensors}
         if unknown := {(group, name) for group in tensors for name in tensors[group]} - declared:
             raise ConfigError(f"the layout does not declare {', '.join(sorted('.'.join(key) for key in unknown))}")
+        self._device: str | None = None
         views = {
             (group.name, spec.name): self._views(group, spec, list(tensors.get(group.name, {}).get(spec.name, ())))
             for group in layout.groups
             for spec in group.tensors
         }
-        self._memory = Memory(layout, rank, views)
+        self._memory = Memory(layout, rank, views, self._device or "cpu")
 
     def _views(self, group: Group, spec: TensorSpec, given: list["torch.Tensor"]) -> dict[int, View]:
         layers, name = self.layout.layers_of(group, self.rank), f"{group.name}.{spec.name}"
@@ -64,8 +65,9 @@ class Pool:
         axes = {"block": group.blocks, **extents(group, spec, group.block_size, self.layout.heads_of(spec, self.rank))}
         views = {}
         for layer, tensor in zip(layers, given, strict=True):
+            self._device = self._device or (str(tensor.device) if tensor.is_cuda else "cpu")
             for field, found, expected in (
-                ("device", tensor.device.type, "cpu"),
+                ("device", str(tensor.device), self._device),
                 ("dtype", str(tensor.dtype).removeprefix("torch."), spec.dtype),
                 (f"shape [{', '.join(axes)}]", list(tensor.shape), list(axes.values())),
             ):

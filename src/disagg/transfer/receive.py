@@ -16,6 +16,7 @@ from disagg.errors import ContractError, HandoffError, Violation
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Link, Stream
 from disagg.transfer.memory import Memory
+from disagg.transport.channel import Mark
 from disagg.v1 import transfer_pb2 as pb
 
 
@@ -45,11 +46,17 @@ class Receive(Handoff):
     _manifest: Manifest  # once the source's layout is known
 
     def __init__(
-        self, ticket: Ticket, piece: Slice, memory: Memory, lock: threading.RLock, clock: Callable[[], float]
+        self,
+        ticket: Ticket,
+        piece: Slice,
+        memory: Memory,
+        lock: threading.RLock,
+        clock: Callable[[], float],
+        mark: Mark | None,
     ) -> None:
         super().__init__(ticket, lock)
         self._piece, self._memory, self._clock = piece, memory, clock
-        self._started_at = clock()
+        self._started_at, self._mark = clock(), mark
         self._landed: dict[Stream, tuple[pb.Seal, int, int]] = {}  # with the size and checksum of what came
 
     def _start(self, claims: Claims, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
@@ -82,7 +89,7 @@ class Receive(Handoff):
         ticket = wire.encode_ticket(self.ticket)
         if self._error:
             for link in links:
-                link.decline(pb.Open(ticket=ticket, failure=wire.encode_failure(self._error)))
+                link.notify(pb.Open(ticket=ticket, failure=wire.encode_failure(self._error)))
             return
         for rank, link in zip(ranks, links, strict=True):
             if link.peer_rank != rank or link.route.source != first.route.source:
@@ -92,7 +99,7 @@ class Receive(Handoff):
         self._move(Event.POST)
         for link in links:
             request = pb.Open(ticket=ticket, slice=piece, manifest=self._manifest.digest(link.lane))
-            self._streams.add(link.receive(self, self._manifest, self._piece, request))
+            self._streams.add(link.receive(self, self._manifest, self._piece, request, self._mark))
 
     def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         self._streams.discard(stream)

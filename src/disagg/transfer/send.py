@@ -14,6 +14,7 @@ from disagg.errors import ContractError, HandoffCancelledError, HandoffError, Vi
 from disagg.transfer.control import Control
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Stream
+from disagg.transport.channel import Mark
 from disagg.v1 import transfer_pb2 as pb
 
 
@@ -31,6 +32,7 @@ class Send(Handoff):
     # It exists from the first of `Agent.send` and the destination's request. These come with the former...
     _piece: Slice
     _pin: Pin | None
+    _new_mark: Callable[[], Mark | None]
     # ...and this when the handoff is approved.
     _manifest: Manifest
 
@@ -39,8 +41,9 @@ class Send(Handoff):
     ) -> None:
         super().__init__(ticket, lock)
         self._control, self._clock = control, clock
-        self._created_at = self._asked_at = self._computed_at = clock()
+        self._waiting_since = self._asked_at = self._computed_at = clock()
         self._declared = False
+        self._mark: Mark | None = None  # the engine's work up to the watermark
         self._watermark = Watermark(ticket.cut)
         self._requests: dict[Stream, pb.Open] = {}
         self._read: dict[Stream, tuple[int, int]] = {}  # size and checksum
@@ -51,16 +54,20 @@ class Send(Handoff):
         Pass `last` with the final chunk, so that stopping short of the cut fails the handoff rather than stalling it.
         """
         with self._lock, self._failing():
+            if self.done():
+                return
             self._watermark.advance(computed, last=last)
-            self._computed_at = self._clock()
+            self._computed_at, self._mark = self._clock(), self._new_mark()
             if self._state is State.SENDING:
                 for stream in self._streams:
-                    stream.link.channel.advance(stream.id, self._ready(stream))
+                    stream.link.channel.advance(stream.id, self._ready(stream), self._mark)
                 self._seal_if_read()
 
-    def _declare(self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None) -> None:
+    def _declare(
+        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, new_mark: Callable[[], Mark | None]
+    ) -> None:
         self.ticket, self._piece, self._pin, self._declared = ticket, piece, pin, True
-        self._watermark = Watermark(ticket.cut)
+        self._watermark, self._new_mark = Watermark(ticket.cut), new_mark
         if computed:
             self.advance(computed)
         self._validate_if_matched()
@@ -109,7 +116,7 @@ class Send(Handoff):
                 if self._state is State.VALIDATING:
                     self._move(Event.APPROVE)
                     for stream in self._streams:
-                        stream.link.send(stream, self._manifest, self._piece, self._ready(stream))
+                        stream.link.send(stream, self._manifest, self._piece, self._ready(stream), self._mark)
 
     def _ready(self, stream: Stream) -> int:
         return int(self._manifest.group_bytes(stream.link.lane, self._watermark.computed).sum())

@@ -1,10 +1,12 @@
 """Streams of pool memory to and from one peer. native/channel.c has the protocol and its guarantees."""
 
+import enum
 import itertools
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +44,21 @@ class Framing:
     checksum: bool
 
 
+class Staging(enum.IntEnum):
+    """Where a channel's messages are. Unless in the pool itself, each is posted by a call to `post`."""
+
+    NONE = 0
+    HOST = 1
+    DEVICE = 2
+
+
+class Mark(Protocol):
+    """A point in the work that an engine has queued on its device."""
+
+    def query(self) -> bool:
+        """Whether the device has got there."""
+
+
 class Listener:
     """Hears a channel's events, in order, on a thread of the channel's own."""
 
@@ -50,6 +67,9 @@ class Listener:
 
     def on_opened(self, stream: int, note: bytes) -> None:
         """The peer has posted receives. Answer with `send` or `end`."""
+
+    def on_progress(self, stream: int, allowed: int, moved: int) -> None:
+        """Staged streams only: the messages within `allowed` bytes may be posted, and `moved` bytes are through."""
 
     def on_read(self, stream: int, size: int, checksum: int) -> None:
         """Every byte of the region has been read. Answer with `end`."""
@@ -64,8 +84,9 @@ class Listener:
 class Channel:
     """No method but `join` waits for the peer. A call about a stream that has finished does nothing."""
 
-    def __init__(self, context: "Context") -> None:
-        self._handle = native.create_channel(context)
+    def __init__(self, context: "Context", gpu: int = -1, staging: Staging = Staging.NONE) -> None:
+        self.staging = staging
+        self._handle = native.create_channel(context, gpu)
         self._stream_ids = itertools.count(1)
         self._thread: threading.Thread | None = None
         self._mapping: Mapping | None = None
@@ -91,23 +112,25 @@ class Channel:
         """Have later receives copy from the sender's pool. It is unmapped when the channel has been fenced."""
         self._mapping, self.mapped = mapping, True
 
-    def receive(self, region: Region, framing: Framing, note: bytes) -> int:
+    def receive(self, region: Region, framing: Framing, note: bytes, mark: Mark | None = None) -> int:
         """Open a stream into `region`, which must stay valid until it has finished. Returns its id."""
-        stream = next(self._stream_ids)
-        shape = _shape(region, framing, mapping.table if (mapping := self._mapping) else _NO_SEGMENTS)
-        native.submit(self._handle, native.COMMAND_RECEIVE, stream, 0, note, shape)
+        self._open(stream := next(self._stream_ids), region, framing, note)
         return stream
 
     def cancel(self, stream: int) -> None:
         """Stop receiving. Messages already sent still land, until the stream has finished."""
         native.submit(self._handle, native.COMMAND_CANCEL, stream, 0)
 
-    def send(self, stream: int, region: Region, framing: Framing, ready: int) -> None:
+    def send(self, stream: int, region: Region, framing: Framing, ready: int, mark: Mark | None = None) -> None:
         """Start to send `region`, of which the first `ready` bytes may be read."""
-        native.submit(self._handle, native.COMMAND_SEND, stream, ready, b"", _shape(region, framing, _NO_SEGMENTS))
+        native.submit(self._handle, native.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS))
 
-    def advance(self, stream: int, ready: int) -> None:
+    def advance(self, stream: int, ready: int, mark: Mark | None = None) -> None:
         native.submit(self._handle, native.COMMAND_ADVANCE, stream, ready)
+
+    def post(self, stream: int, address: int) -> None:
+        """Send or receive a staged stream's next message, at `address`."""
+        native.submit(self._handle, native.COMMAND_POST, stream, address)
 
     def end(self, stream: int, note: bytes) -> None:
         """Send nothing more but `note`."""
@@ -122,28 +145,41 @@ class Channel:
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
+    def guarded(self, action: Callable[..., object], *arguments: object) -> None:
+        try:
+            action(*arguments)
+        except Exception:
+            log.exception("closing a channel whose listener failed")
+            self.close(force=True)  # a lost event would leave a handoff waiting for ever
+
+    def _open(self, stream: int, region: Region, framing: Framing, note: bytes) -> None:
+        shape = self._shape(region, framing, mapping.table if (mapping := self._mapping) else _NO_SEGMENTS)
+        native.submit(self._handle, native.COMMAND_RECEIVE, stream, 0, note, shape)
+
+    def _shape(
+        self, region: Region, framing: Framing, segments: Table
+    ) -> tuple[Table, Table, int, int, bool, int, Table]:
+        runs, units = (np.ascontiguousarray(table, np.uint64) for table in (region.runs, region.units))
+        summed = framing.checksum and not self.staging  # staged messages are summed where they are gathered
+        return runs, units, framing.message_size, framing.in_flight, summed, self.staging, segments
+
     def _dispatch(self, listener: Listener) -> None:
         while (event := native.next_event(self._handle)) is not None:
-            kind, stream, size, checksum, note = event
-            try:
-                match kind:
-                    case native.EVENT_CONNECTED:
-                        listener.on_connected(note.decode().split())
-                    case native.EVENT_OPENED:
-                        self.mapped = bool(size)
-                        listener.on_opened(stream, note)
-                    case native.EVENT_READ:
-                        listener.on_read(stream, size, checksum)
-                    case native.EVENT_FINISHED:
-                        listener.on_finished(stream, size, checksum, note)
-                    case native.EVENT_CLOSED:
-                        self._mapping = None  # or a dead peer's pool would stay in memory
-                        listener.on_closed(note.decode())
-            except Exception:
-                log.exception("closing a channel whose listener failed")
-                self.close(force=True)  # a lost event would leave a handoff waiting for ever
+            self.guarded(self._deliver, listener, *event)
 
-
-def _shape(region: Region, framing: Framing, segments: Table) -> tuple[Table, Table, int, int, bool, Table]:
-    runs, units = (np.ascontiguousarray(table, np.uint64) for table in (region.runs, region.units))
-    return runs, units, framing.message_size, framing.in_flight, framing.checksum, segments
+    def _deliver(self, listener: Listener, kind: int, stream: int, value: int, checksum: int, note: bytes) -> None:
+        match kind:
+            case native.EVENT_CONNECTED:
+                listener.on_connected(note.decode().split())
+            case native.EVENT_OPENED:
+                self.mapped = bool(value)
+                listener.on_opened(stream, note)
+            case native.EVENT_PROGRESS:
+                listener.on_progress(stream, value, checksum)
+            case native.EVENT_READ:
+                listener.on_read(stream, value, checksum)
+            case native.EVENT_FINISHED:
+                listener.on_finished(stream, value, checksum, note)
+            case native.EVENT_CLOSED:
+                self._mapping = None  # or a dead peer's pool would stay in memory
+                listener.on_closed(note.decode())

@@ -1,13 +1,19 @@
-"""A UCX context set up for one `transfer.path`, and the names of the paths that UCX may take."""
+"""A UCX context set up for one pool and one `transfer.path`, and the names of the paths that UCX may take."""
 
+import glob
 import os
 import queue
 
+from disagg.config.schema import TransferConfig
 from disagg.errors import PeerLostError, SettingError
+from disagg.transport import library
 from disagg.transport.channel import Channel, Listener
+from disagg.transport.kernels import HostKernels, Kernels
 from disagg.transport.library import native
+from disagg.transport.staged_channel import StagedChannel
+from disagg.transport.staging import Stager
 
-# Each yields to the same name, prefixed with UCX_, in the environment.
+# Each yields to `transfer.ucx`, and that to the same name, prefixed with UCX_, in the environment.
 _SETTINGS = {
     "RNDV_THRESH": "1024",  # a half-received eager message never completes once its sender has died
     "MM_ERROR_HANDLING": "y",  # without it, endpoints that report peer errors avoid shared memory
@@ -15,42 +21,76 @@ _SETTINGS = {
     "TCP_TX_SEG_SIZE": "256k",
     "TCP_RX_SEG_SIZE": "256k",
 }
-_TRANSPORTS = {"shm": "posix,sysv", "tcp": "tcp", "rdma": "ib"}
+_TRANSPORTS = {"shm": "posix,sysv", "tcp": "tcp", "rdma": "ib", "cuda_ipc": "posix,sysv,cuda_ipc"}
 _PROBE_SECONDS = 10.0
 
 
-def path_of(lanes: list[str]) -> str:
-    """The path that an endpoint's bytes take. UCX lists first the lane for active messages, which carries them."""
-    lane = lanes[0]
-    if lane in ("posix", "sysv"):
+def path_of(lanes: list[str], between_gpus: bool = False) -> str:
+    """The path that an endpoint's bytes take. UCX lists first the lane for active messages, which can carry any."""
+    if between_gpus and "cuda_ipc" in lanes:
+        return "cuda_ipc"
+    if lanes[0] in ("posix", "sysv"):
         return "shm"
-    return "rdma" if lane.startswith(("rc_", "dc_", "ud_", "srd")) else lane
+    return "rdma" if lanes[0].startswith(("rc_", "dc_", "ud_", "srd")) else lanes[0]
+
+
+def kernels_for(device: str) -> Kernels:
+    if device == "cpu":
+        return HostKernels()
+    from disagg.transport.triton_kernels import TritonKernels
+
+    return TritonKernels(device)
+
+
+def check_nics(nics: str, key: str = "nic") -> None:
+    """UCX itself only warns of a device that it does not find, and then takes another path."""
+    for name in nics.split(","):
+        card, _, port = name.partition(":")
+        if not os.path.isdir(f"/sys/class/infiniband/{card}/ports/{port}" if port else f"/sys/class/net/{card or '?'}"):
+            rdma = sorted(glob.glob("/sys/class/infiniband/*/ports/*"))
+            known = [*sorted(os.listdir("/sys/class/net")), *(":".join(path.split("/")[-3::2]) for path in rdma)]
+            raise SettingError(key, f"this machine has no device {name}. It has {', '.join(known)}.")
 
 
 class Fabric:
-    """Makes channels. Raises SettingError unless `path` is "auto" or a trial connection really takes it."""
+    """Makes channels. Raises SettingError unless the path is "auto" or a trial connection really takes it."""
 
-    def __init__(self, path: str, *, loopback: bool) -> None:
-        if path == "cuda_ipc":
-            raise _unavailable(path, "it needs pools in GPU memory, and only host memory is supported")
+    def __init__(self, config: TransferConfig, *, loopback: bool, device: str = "cpu", nic: str | None = None) -> None:
+        path, self._gpu = config.path, -1 if device == "cpu" else int(device.partition(":")[2])
+        if path == "cuda_ipc" and device == "cpu":
+            raise _unavailable(path, "it needs pools in GPU memory, and this one is in host memory")
         settings = dict(_SETTINGS)
         if path != "auto":
-            settings["TLS"] = _TRANSPORTS[path]
-        if loopback and path in ("auto", "tcp"):
-            settings["NET_DEVICES"] = "lo"  # UCX would otherwise listen on every interface
+            settings["TLS"] = _TRANSPORTS[path] + ",cuda_copy" * (device != "cpu")
+        if nic:
+            check_nics(nic)
+        if nic or (loopback and path in ("auto", "tcp")):
+            settings["NET_DEVICES"] = nic or "lo"  # UCX would otherwise listen on every interface
+        self.settings = {k: v for k, v in (settings | config.ucx).items() if f"UCX_{k}" not in os.environ}
+        self.library = library.load(config.ucx_library)
         try:
-            self._context = native.create_context({k: v for k, v in settings.items() if f"UCX_{k}" not in os.environ})
+            self._context = native.create_context(self.settings)
             found = self._probe()
+        except ValueError as error:
+            raise SettingError("transfer.ucx", str(error)) from None
         except (OSError, PeerLostError) as error:
             raise _unavailable(path, f"UCX says: {error}") from None
-        if path not in ("auto", found):
+        if path not in ("auto", "cuda_ipc", found):  # cuda_ipc is between processes, so each link checks it
             raise _unavailable(path, f"UCX would use {found}")
+        self.stager = None
+        if device != "cpu" or path == "rdma" or config.staging == "always":
+            self.stager = Stager(kernels_for(device), config.staging_size, config.message_size)
 
     def channel(self) -> Channel:
-        return Channel(self._context)
+        return StagedChannel(self._context, self._gpu, self.stager) if self.stager else Channel(self._context)
+
+    def close(self) -> None:
+        """Its channels must have been joined."""
+        if self.stager:
+            self.stager.close()
 
     def _probe(self) -> str:
-        ends, probe = (self.channel(), self.channel()), _Probe()
+        ends, probe = (Channel(self._context, self._gpu), Channel(self._context, self._gpu)), _Probe()
         try:
             for end, other in (ends, reversed(ends)):
                 end.connect(other.address, 0, probe, _PROBE_SECONDS / 4, _PROBE_SECONDS)

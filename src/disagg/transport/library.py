@@ -1,35 +1,76 @@
 """Chooses and loads the UCX shared libraries, then the compiled module that is linked against them."""
 
 import ctypes
+import importlib
+import os
 import subprocess
 import sys
+import threading
+from typing import TYPE_CHECKING, Any
 
-import libucx
+from disagg.errors import SettingError
 
 OLDEST_UCX = (1, 19)
 
 # Runs in a child, since a library that turns out to be too old cannot be unloaded again.
-_PRINT_SYSTEM_VERSION = """
-import ctypes
-version = ctypes.CDLL("libucp.so.0").ucp_get_version_string
+_PRINT_VERSION = """
+import ctypes, sys
+version = ctypes.CDLL(sys.argv[1]).ucp_get_version_string
 version.restype = ctypes.c_char_p
 print(*version().decode().split(".")[:2])
 """
+_lock = threading.Lock()
+_loaded: list[str] = []
 
 
-def _system_ucx_is_recent() -> bool:
-    probe = subprocess.run(
-        [sys.executable, "-I", "-S", "-c", _PRINT_SYSTEM_VERSION], stdin=subprocess.DEVNULL, capture_output=True
-    )
-    return probe.returncode == 0 and tuple(map(int, probe.stdout.split()[-2:])) >= OLDEST_UCX
+def load(choice: str = "auto") -> str:
+    """Load the UCX that `transfer.ucx_library` names, and say which that is. A process can have only one."""
+    with _lock:
+        if not _loaded:
+            _loaded.append(_load(choice))
+        if choice not in ("auto", _loaded[0]):
+            raise SettingError("transfer.ucx_library", f"it is {choice}, but this process has loaded {_loaded[0]}.")
+        return _loaded[0]
 
 
-# The system's UCX comes first because the wheel's has no InfiniBand modules.
-if _system_ucx_is_recent():
-    ctypes.CDLL("libucp.so.0")
-else:
+def _load(choice: str) -> str:
+    if choice != "wheel":  # the system's comes first, because the wheel's has no InfiniBand modules
+        folder = "" if choice in ("auto", "system") else os.path.expanduser(choice)
+        nested = os.path.join(folder, "lib")
+        path = os.path.join(nested if folder and os.path.isdir(nested) else folder, "libucp.so.0")
+        if (problem := _problem_with(path)) is None:
+            ctypes.CDLL(path)
+            return choice if folder else "system"
+        if choice != "auto":
+            raise SettingError("transfer.ucx_library", f"{problem}. Give a UCX's prefix, or wheel, system or auto.")
+    import libucx
+
     libucx.load_library()
+    return "wheel"
 
-from disagg.transport import _native as native  # noqa: E402
 
-__all__ = ["native"]
+def _problem_with(path: str) -> str | None:
+    command = [sys.executable, "-I", "-S", "-c", _PRINT_VERSION, path]
+    probe = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if probe.returncode:
+        return probe.stderr.strip().rpartition("OSError: ")[2]
+    if (version := tuple(map(int, probe.stdout.split()[-2:]))) < OLDEST_UCX:
+        return "{} is UCX {}.{}, and the oldest supported is {}.{}".format(path, *version, *OLDEST_UCX)
+    return None
+
+
+class _Native:
+    """Stands for the compiled module, so that importing disagg does not settle which UCX is loaded."""
+
+    def __getattr__(self, name: str) -> Any:
+        load()
+        setattr(self, name, value := getattr(importlib.import_module("disagg.transport._native"), name))
+        return value
+
+
+if TYPE_CHECKING:
+    from disagg.transport import _native as native
+else:
+    native = _Native()
+
+__all__ = ["load", "native"]

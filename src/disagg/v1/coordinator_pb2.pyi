@@ -18,16 +18,18 @@ ROLE_PREFILL: Role
 ROLE_DECODE: Role
 
 class Peer(_message.Message):
-    __slots__ = ("id", "incarnation", "address", "transfer_addresses")
+    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     address: str
     transfer_addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    http_address: str
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., http_address: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "config_digest")

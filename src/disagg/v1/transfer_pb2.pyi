@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders", "segments")
+    __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders", "staged", "on_gpu", "segments")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     LINK_FIELD_NUMBER: _ClassVar[int]
     UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class Hello(_message.Message):
     MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     ORDERS_FIELD_NUMBER: _ClassVar[int]
+    STAGED_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     link: int
@@ -30,8 +32,10 @@ class Hello(_message.Message):
     message_size: int
     in_flight: int
     orders: _containers.RepeatedCompositeFieldContainer[AxisOrder]
+    staged: bool
+    on_gpu: bool
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
-    def __init__(self, protocol: _Optional[int] = ..., link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., staged: bool = ..., on_gpu: bool = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("pid", "descriptor", "name", "address", "size")
@@ -66,16 +70,18 @@ class HelloReply(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("ticket", "slice", "manifest", "failure")
+    __slots__ = ("ticket", "slice", "manifest", "failure", "renew")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    RENEW_FIELD_NUMBER: _ClassVar[int]
     ticket: _contract_pb2.Ticket
     slice: _contract_pb2.Slice
     manifest: bytes
     failure: _contract_pb2.Failure
-    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+    renew: bool
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., renew: bool = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("ticket", "content", "seed_position", "manifest", "size", "checksum", "waited")

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 from disagg.v1 import coordinator_pb2 as disagg_dot_v1_dot_coordinator__pb2
 from disagg.v1 import worker_pb2 as disagg_dot_v1_dot_worker__pb2
 
@@ -232,6 +233,126 @@ class Decode(object):
             '/disagg.v1.Decode/Generate',
             disagg_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class ConnectorStub(object):
+    """Beside a vLLM server's HTTP API.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetOutcome = channel.unary_unary(
+                '/disagg.v1.Connector/GetOutcome',
+                request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.HandoffOutcome.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/disagg.v1.Connector/Release',
+                request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
+                _registered_method=True)
+
+
+class ConnectorServicer(object):
+    """Beside a vLLM server's HTTP API.
+    """
+
+    def GetOutcome(self, request, context):
+        """Decode: how a request's handoff went, once its first token or its error has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Prefill: nobody will ask for this handoff.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ConnectorServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetOutcome': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOutcome,
+                    request_deserializer=disagg_dot_v1_dot_contract__pb2.Ticket.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.HandoffOutcome.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=disagg_dot_v1_dot_contract__pb2.Ticket.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'disagg.v1.Connector', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('disagg.v1.Connector', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Connector(object):
+    """Beside a vLLM server's HTTP API.
+    """
+
+    @staticmethod
+    def GetOutcome(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Connector/GetOutcome',
+            disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.HandoffOutcome.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Connector/Release',
+            disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
             options,
             channel_credentials,
             insecure,

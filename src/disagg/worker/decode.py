@@ -131,7 +131,7 @@ class DecodeService(service.DecodeServicer):
                 return None
             whole, fresh = [await engine.read(table, start, ticket.cut) if request.audit else {} for start in (0, skip)]
             self._batcher.start(generation, ticket.cut)
-            _fill_report(report, receipt)
+            report.MergeFrom(receipt._report())
             await asyncio.wait([call], timeout=self._transfer.stall_timeout)
             reply = call.result() if call.done() else pb.PrefillReply()
         finally:
@@ -144,14 +144,9 @@ class DecodeService(service.DecodeServicer):
 
     async def _call_prefill(self, request: pb.GenerateRequest, skip: int) -> pb.PrefillReply:
         prefill = request.pairing.prefill
-        message = pb.PrefillRequest(
-            ticket=request.pairing.ticket,
-            incarnation=prefill.incarnation,
-            tokens=request.tokens,
-            cache_salt=request.cache_salt,
-            audit=request.audit,
-            audit_from=skip,
-        )
+        if prefill.http_address:  # a vLLM server, which the gateway has called already
+            return pb.PrefillReply()
+        message = wire.prefill_request(request, skip)
         try:
             reply: pb.PrefillReply = await service.PrefillStub(self._channels.to(prefill.address)).Prefill(message)
         except grpc.RpcError as error:
@@ -182,11 +177,6 @@ async def _commit(receive: Joint, call: "asyncio.Task[pb.PrefillReply]") -> Rece
     finally:
         landing.add_done_callback(lambda done: done.cancelled() or done.exception())  # reported through `receive`
         await fence(receive)
-
-
-def _fill_report(report: pb.Report, receipt: Receipt) -> None:
-    report.transport, report.kv_bytes, report.state_bytes = receipt.transport, receipt.kv_bytes, receipt.state_bytes
-    report.prefill_ms, report.transfer_ms = round(receipt.waited * 1e3, 3), round(receipt.elapsed * 1e3, 3)
 
 
 def _count(report: pb.Report, generation: Generation) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from disagg.cache.storage import Storage
+from disagg.cache.storage import Storage, on_device
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config, Role
 from disagg.config.values import join_address, split_address
 from disagg.contract.slices import Slice
 from disagg.engine.model import Model
-from disagg.engine.parallel import join_group, leave_group
+from disagg.engine.parallel import join_group, leave_group, use_device
 from disagg.engine.probe import CachePlan
 from disagg.engine.reference import check_paging
 from disagg.engine.runner import Runner
@@ -51,9 +51,12 @@ class Rank:
         self, config: Config, role: Role, checkpoint: Checkpoint, plan: CachePlan, rank: int, meeting_file: str
     ) -> None:
         pool, layout = config.pool(role), plan.layout
+        device, nic = pool.placement(rank)
+        use_device(device)
         try:
-            self.storage = Storage(layout, rank, poison=config.debug.audit, allocate=allocate)
-        except ConfigError as error:
+            memory = allocate if device == "cpu" else on_device(device)
+            self.storage = Storage(layout, rank, poison=config.debug.audit, allocate=memory)
+        except (ConfigError, torch.OutOfMemoryError) as error:
             raise SettingError(f"{role}.cache_size", str(error)) from None
         if plan.replay_group:
             self.storage.enable_replay(plan.replay_group, pool.max_requests, plan.drafts)
@@ -61,16 +64,18 @@ class Rank:
             Pool(layout, self.storage.tensors, rank=rank),
             config.transfer,
             address=join_address(split_address(pool.address)[0], 0),
+            advertise=pool.advertise and split_address(pool.advertise)[0],
+            nic=nic,
             control=CoordinatorControl(config.coordinator.address, timeout=config.transfer.stall_timeout),
         )
         processes = sum(config.pool(role).workers * config.pool(role).tensor_parallel for role in ROLES)
         torch.set_num_threads(pool.threads or max(1, len(os.sched_getaffinity(0)) // processes))
         if layout.ranks > 1:
-            join_group(meeting_file, rank, layout.ranks)
-        self.model = Model.load(checkpoint, plan.sharding, rank)
+            join_group(meeting_file, rank, layout.ranks, device)
+        self.model = Model.load(checkpoint, plan.sharding, rank, device)
         check_paging(checkpoint, self.model, plan, rank)
         self.runner = Runner(self.model, self.storage)
-        self.thread = ThreadPoolExecutor(1, "disagg-model")
+        self.thread = ThreadPoolExecutor(1, "disagg-model", use_device, (device,))
         self._handoffs: dict[int, Handoff] = {}  # by the number of its call
         self._pins: dict[Send, _RankPin] = {}
 

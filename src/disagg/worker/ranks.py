@@ -11,10 +11,12 @@ from typing import Any
 
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import Config, Role
+from disagg.engine.parallel import check_devices, use_device
 from disagg.engine.probe import CachePlan
-from disagg.errors import ContractError, DisaggError, HandoffCancelledError, UnavailableError
-from disagg.transfer.handoff import Receipt
+from disagg.errors import DisaggError, HandoffCancelledError, UnavailableError
+from disagg.transfer.handoff import Receipt, blame
 from disagg.transfer.send import Pin
+from disagg.transport.fabric import check_nics
 from disagg.worker import commands
 from disagg.worker.follower import Follower
 from disagg.worker.rank import Rank
@@ -24,6 +26,9 @@ class Ranks:
     """Every rank gets every command, in the same order."""
 
     def __init__(self, config: Config, role: Role, checkpoint: Checkpoint, plan: CachePlan) -> None:
+        check_devices(pool := config.pool(role), role)
+        for nic in filter(None, (pool.placement(rank)[1] for rank in range(plan.layout.ranks))):
+            check_nics(nic, f"{role}.nics")
         self._numbers = itertools.count(1)
         self._meeting = os.memfd_create("disagg-ranks")
         path, settings = f"/proc/{os.getpid()}/fd/{self._meeting}", config.model_dump_json()
@@ -33,6 +38,7 @@ class Ranks:
         ]
         try:
             self.own = self._start(lambda: Rank(config, role, checkpoint, plan, 0, path))
+            use_device(pool.placement(0)[0])
             self.addresses = [self.own.agent.address, *(follower.ready.result() for follower in self._followers)]
         except BaseException:
             self._dismiss()
@@ -124,19 +130,5 @@ class Joint:
             self._error = first
             await asyncio.wait(parts)
         if errors := [error for error in (*(part.exception() for part in parts), self._error) if error]:
-            raise min(errors, key=_blame)
-        receipts = [part.result() for part in parts]
-        return Receipt(
-            "+".join(sorted({path for receipt in receipts for path in receipt.transport.split("+")})),
-            sum(receipt.kv_bytes for receipt in receipts),
-            sum(receipt.state_bytes for receipt in receipts),
-            sum(receipt.messages for receipt in receipts),
-            max(receipt.waited for receipt in receipts),
-            max(receipt.elapsed for receipt in receipts),
-            all(receipt.mapped for receipt in receipts),
-        )
-
-
-def _blame(error: BaseException) -> int:
-    """A violation on any rank must fail the request, and a cancel is usually only the echo of another rank's error."""
-    return 0 if isinstance(error, ContractError) else 2 if isinstance(error, HandoffCancelledError) else 1
+            raise min(errors, key=blame)
+        return Receipt._total([part.result() for part in parts])

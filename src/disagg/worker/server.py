@@ -2,18 +2,17 @@
 
 import asyncio
 import logging
-import os
 import secrets
 
 import grpc
 
-from disagg import rpc, wire
+from disagg import rpc
 from disagg.config.schema import Config, Role
+from disagg.membership import Membership, describe_worker
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2_grpc
 from disagg.worker.decode import DecodeService
 from disagg.worker.engine import Engine
-from disagg.worker.membership import Membership
 from disagg.worker.prefill import PrefillService
 
 log = logging.getLogger(__name__)
@@ -35,17 +34,10 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None) -> N
     peer = pb.Peer(
         id=name or f"{role}-{incarnation[:6]}",
         incarnation=incarnation,
-        address=rpc.listen(server, config.pool(role).address, f"{role}.address"),
+        address=rpc.listen(server, config.pool(role).address, f"{role}.address", config.pool(role).advertise),
         transfer_addresses=engine.ranks.addresses,
     )
-    worker = pb.Worker(
-        peer=peer,
-        role=pb.ROLE_PREFILL if role == "prefill" else pb.ROLE_DECODE,
-        pid=os.getpid(),
-        layout=wire.encode_layout(engine.layout),
-        max_tokens=engine.max_tokens,
-        model=pb.Model(name=config.model.name, config_digest=engine.checkpoint.config_digest),
-    )
+    worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint)
     service = (PrefillService if role == "prefill" else DecodeService)(engine, peer, membership.changed)
     service.attach(server)
     worker_pb2_grpc.add_MonitorServicer_to_server(_Monitor(service), server)

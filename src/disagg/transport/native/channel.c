@@ -10,6 +10,8 @@
  * After END the receiver lets `count` messages land and withdraws its other receives, which nothing can match.
  * EVENT_FINISHED then says that the stream's memory will never be touched again. Notes are opaque here.
  *
+ * A staged receiver has few buffers, so it opens with no credit and posts only what the sender has said is READY.
+ *
  * A receiver that has the sender's pool mapped takes no messages. It copies for itself, so it can stop at any moment:
  *
  *     receiver: PULL(note)
@@ -23,6 +25,8 @@
  *
  * The thread never takes the GIL. It polls while bytes are moving and otherwise sleeps on the worker's event fd. */
 #include "channel.h"
+
+#include "cuda.h"
 
 #include <math.h>
 #include <poll.h>
@@ -56,7 +60,7 @@ struct channel {
     ucp_datatype_t datatype;
     void *address;
     size_t address_length;
-    int worker_fd, command_fd;
+    int worker_fd, command_fd, device;
     uint64_t link;
     double ping_interval, stall_timeout;
     pthread_t thread;
@@ -177,11 +181,12 @@ static void send_frame(channel_t *channel, kind_t kind, uint64_t id, uint64_t va
     send_parcel(channel, parcel_new(kind, id, value, source ? source->note : NULL, source ? source->note_length : 0));
 }
 
-static void send_region(channel_t *channel, const stream_t *stream) {
-    size_t size = region_packed_size(&stream->region);
+static void send_ready(channel_t *channel, const stream_t *stream, bool with_region) {
+    if (!stream->announced || stream->ended) return;
+    size_t size = with_region ? region_packed_size(&stream->region) : 0;
     if (size > MAX_NOTE) return fail(channel, "the handoff has too many pieces to be copied from a mapped pool");
     parcel_t *frame = parcel_new(FRAME_READY, stream->id, stream->ready, NULL, size);
-    if (frame) region_pack(&stream->region, frame->note);
+    if (frame && with_region) region_pack(&stream->region, frame->note);
     send_parcel(channel, frame);
 }
 
@@ -241,6 +246,7 @@ static void accept_stream(channel_t *channel, const parcel_t *open) {
     stream->id = open->header.id;
     stream->credit = open->header.value;
     stream->pulled = open->header.kind == FRAME_PULL;
+    stream->announced = !stream->credit;
     adopt(channel, stream);
     emit(channel, parcel_new(EVENT_OPENED, stream->id, stream->pulled, open->note, open->note_length));
 }
@@ -260,8 +266,9 @@ static void handle_frame(channel_t *channel, parcel_t *frame) {
         accept_stream(channel, frame);
     } else if (kind == FRAME_CREDIT && stream) {
         stream->credit = frame->header.value;
-    } else if (kind == FRAME_READY && stream && stream->pulled) {
-        if (!stream->started) stream->failed = region_unpack(&stream->pull.source, frame->note, frame->note_length);
+    } else if (kind == FRAME_READY && stream) {
+        if (stream->pulled && !stream->started)
+            stream->failed = region_unpack(&stream->pull.source, frame->note, frame->note_length);
         stream->started = true;
         stream->ready = frame->header.value;
     } else if (kind == FRAME_COPIED && stream) {
@@ -282,12 +289,13 @@ static void handle_frame(channel_t *channel, parcel_t *frame) {
 static void handle_command(channel_t *channel, parcel_t *command) {
     uint64_t kind = command->header.kind, value = command->header.value;
     stream_t *stream = find(channel, command->header.id, kind == COMMAND_CANCEL), *given = command->stream;
+    if (!stream && kind == COMMAND_POST) stream = find(channel, command->header.id, true);
     if (kind == COMMAND_CLOSE) {
         value ? say_goodbye(channel) : fail(channel, "the channel was closed by force");
     } else if (kind == COMMAND_RECEIVE) {
         command->stream = NULL;
         adopt(channel, given);
-        if (!given->pulled) stream_post_receives(given, channel->worker, channel->datatype);
+        if (!given->pulled && !given->staging) stream_post_receives(given, channel->worker, channel->datatype);
         send_frame(channel, given->pulled ? FRAME_PULL : FRAME_OPEN, given->id, given->posted, command);
     } else if (!stream) {
         /* It has finished, and the event that says so is on its way. */
@@ -297,12 +305,16 @@ static void handle_command(channel_t *channel, parcel_t *command) {
         stream->message_size = given->message_size;
         stream->in_flight = given->in_flight;
         stream->summed = given->summed;
+        stream->staging = given->staging;
         stream->ready = value;
+        send_ready(channel, stream, stream->pulled);
         stream->started = true;
-        if (stream->pulled && !stream->ended) send_region(channel, stream);
-    } else if (kind == COMMAND_ADVANCE) {
+    } else if (kind == COMMAND_ADVANCE && stream->started) {
         stream->ready = value;
-        if (stream->pulled && stream->started && !stream->ended) send_frame(channel, FRAME_READY, stream->id, value, NULL);
+        send_ready(channel, stream, false);
+    } else if (kind == COMMAND_POST && stream->staging && !stream->ended && !stream->cancelled) {
+        stream_post_staged(stream, channel->worker, channel->endpoint, (void *)value);
+        if (stream->receiving) send_frame(channel, FRAME_CREDIT, stream->id, stream->posted, NULL);
     } else if (kind == COMMAND_END) {
         end_sending(channel, stream, command);
     } else if (kind == COMMAND_CANCEL) {
@@ -311,9 +323,19 @@ static void handle_command(channel_t *channel, parcel_t *command) {
     parcel_free(command);
 }
 
+static bool step_staged(channel_t *channel, stream_t *stream) {
+    if (stream->told_allowed == stream_allowed(stream) && stream->told_moved == stream->moved) return false;
+    parcel_t *event = parcel_new(EVENT_PROGRESS, stream->id, stream->told_allowed = stream_allowed(stream), NULL, 0);
+    if (event) event->checksum = stream->told_moved = stream->moved;
+    emit(channel, event);
+    return true;
+}
+
 static bool step_receiving(channel_t *channel, stream_t *stream) {
     bool busy = false;
-    if (!stream->pulled) {
+    if (stream->staging) {
+        busy = step_staged(channel, stream);
+    } else if (!stream->pulled) {
         if (stream_post_receives(stream, channel->worker, channel->datatype))
             send_frame(channel, FRAME_CREDIT, stream->id, stream->posted, NULL);
     } else if (stream->started && !stream->copied && !stream->failed) {
@@ -326,7 +348,9 @@ static bool step_receiving(channel_t *channel, stream_t *stream) {
 }
 
 static bool step_sending(channel_t *channel, stream_t *stream) {
-    bool busy = stream->pulled ? stream_pull(stream) : stream_post_sends(stream, channel->endpoint);
+    bool busy = stream->staging  ? step_staged(channel, stream)
+                : stream->pulled ? stream_pull(stream)
+                                 : stream_post_sends(stream, channel->endpoint);
     bool read = stream->moved == stream->region.size && (stream->copied || !stream->pulled);
     if (stream->failed) {
         fail(channel, "a message could not be sent"); /* the peer cannot tell how much of it to expect */
@@ -454,6 +478,7 @@ static void fence(channel_t *channel) {
 static void *run(void *argument) {
     channel_t *channel = argument;
     channel->heard_at = clock_seconds();
+    if (!cuda_enter(channel->device)) fail(channel, "its thread could not use the GPU");
     while (!channel->fault) {
         channel->now = clock_seconds();
         bool busy = run_commands(channel);
@@ -478,9 +503,10 @@ static void *run(void *argument) {
 
 /* ---- Called from Python's threads ---- */
 
-ucs_status_t channel_create(ucp_context_h context, channel_t **result) {
+ucs_status_t channel_create(ucp_context_h context, int device, channel_t **result) {
     channel_t *channel = calloc(1, sizeof *channel);
     if (!channel) return UCS_ERR_NO_MEMORY;
+    channel->device = device;
     pthread_mutex_init(&channel->lock, NULL);
     pthread_cond_init(&channel->event_ready, NULL);
     channel->command_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -489,7 +515,11 @@ ucs_status_t channel_create(ucp_context_h context, channel_t **result) {
                                       .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     ucs_status_t status = channel->command_fd < 0 ? UCS_ERR_IO_ERROR : stream_create_datatype(&channel->datatype);
-    if (status == UCS_OK) status = ucp_worker_create(context, &parameters, &channel->worker);
+    if (status == UCS_OK && !cuda_enter(device)) status = UCS_ERR_NO_DEVICE;
+    if (status == UCS_OK) {
+        status = ucp_worker_create(context, &parameters, &channel->worker);
+        cuda_leave(device);
+    }
     if (status == UCS_OK) status = ucp_worker_get_efd(channel->worker, &channel->worker_fd);
     if (status == UCS_OK) status = ucp_worker_query(channel->worker, &attributes);
     if (status == UCS_OK) {
@@ -524,7 +554,9 @@ ucs_status_t channel_connect(channel_t *channel, const void *address, uint64_t l
                                   .address = address,
                                   .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                                   .err_handler = {on_endpoint_error, channel}};
+    if (!cuda_enter(channel->device)) return UCS_ERR_NO_DEVICE;
     ucs_status_t status = ucp_ep_create(channel->worker, &parameters, &channel->endpoint);
+    cuda_leave(channel->device);
     if (status != UCS_OK) return status;
     channel->link = link;
     channel->ping_interval = ping;

@@ -7,10 +7,10 @@
 typedef enum {
     /* Frames, between the two ends. */
     FRAME_PING,
-    FRAME_OPEN,   /* value: the first credit; note */
+    FRAME_OPEN,   /* value: the first credit, which is 0 if it waits for READY; note */
     FRAME_CREDIT, /* value: receives posted so far */
     FRAME_PULL,   /* in place of OPEN; note */
-    FRAME_READY,  /* value: bytes that may be copied; the first has the sender's region as its note */
+    FRAME_READY,  /* value: bytes ready. To a PULL, the first has the sender's region as its note */
     FRAME_COPIED,
     FRAME_CANCEL,
     FRAME_END, /* value: messages sent; note */
@@ -19,12 +19,14 @@ typedef enum {
     COMMAND_RECEIVE, /* stream; note */
     COMMAND_SEND,    /* stream; value: bytes ready */
     COMMAND_ADVANCE, /* value: bytes ready */
+    COMMAND_POST,    /* value: the address of a staged stream's next message */
     COMMAND_END,     /* note */
     COMMAND_CANCEL,
     COMMAND_CLOSE, /* value: whether to say goodbye first */
     /* Events, to Python. */
     EVENT_CONNECTED, /* note: the transports of the endpoint's lanes */
     EVENT_OPENED,    /* value: whether it is pulled; note */
+    EVENT_PROGRESS,  /* of a staged stream. value: bytes that may be posted; checksum: bytes moved */
     EVENT_READ,      /* value: bytes; checksum */
     EVENT_FINISHED,  /* value: bytes; checksum; the note of the END received */
     EVENT_CLOSED,    /* note: why. Every stream has finished with it */
@@ -48,7 +50,8 @@ typedef struct channel channel_t;
 parcel_t *parcel_new(kind_t kind, uint64_t id, uint64_t value, const void *note, size_t note_length);
 void parcel_free(parcel_t *parcel);
 
-ucs_status_t channel_create(ucp_context_h context, channel_t **channel);
+/* `device` is the GPU that has the pool, or -1. */
+ucs_status_t channel_create(ucp_context_h context, int device, channel_t **channel);
 const void *channel_address(const channel_t *channel, size_t *length);
 
 /* Starts the thread. `link` is a number that both ends stamp on their frames; times are in seconds. */

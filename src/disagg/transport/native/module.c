@@ -34,25 +34,31 @@ static PyObject *create_context(UNUSED PyObject *module, PyObject *args) {
     ucp_config_t *config;
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK) return raise_status(status);
-    for (Py_ssize_t position = 0; status == UCS_OK && PyDict_Next(settings, &position, &key, &value);) {
+    for (Py_ssize_t position = 0; PyDict_Next(settings, &position, &key, &value);) {
         const char *name = PyUnicode_AsUTF8AndSize(key, NULL), *text = PyUnicode_AsUTF8AndSize(value, NULL);
-        status = name && text ? ucp_config_modify(config, name, text) : UCS_ERR_INVALID_PARAM;
+        if (!name || !text || ucp_config_modify(config, name, text) != UCS_OK) {
+            ucp_config_release(config);
+            return PyErr_Format(PyExc_ValueError, "UCX does not accept %S=%S.", key, value);
+        }
     }
     ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                                .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
                                .mt_workers_shared = 1};
     ucp_context_h context;
-    if (status == UCS_OK) status = ucp_init(&parameters, config, &context);
+    status = ucp_init(&parameters, config, &context);
     ucp_config_release(config);
     return status == UCS_OK ? PyCapsule_New(context, CONTEXT, destroy_context) : raise_status(status);
 }
 
-static PyObject *create_channel(UNUSED PyObject *module, PyObject *owner) {
+static PyObject *create_channel(UNUSED PyObject *module, PyObject *args) {
+    PyObject *owner;
+    int device;
+    if (!PyArg_ParseTuple(args, "Oi", &owner, &device)) return NULL;
     ucp_context_h context = PyCapsule_GetPointer(owner, CONTEXT);
     if (!context) return NULL;
     channel_t *channel;
     PyThreadState *thread = PyEval_SaveThread();
-    ucs_status_t status = channel_create(context, &channel);
+    ucs_status_t status = channel_create(context, device, &channel);
     PyEval_RestoreThread(thread);
     if (status != UCS_OK) return raise_status(status);
     PyObject *capsule = PyCapsule_New(channel, CHANNEL, destroy_channel);
@@ -82,12 +88,12 @@ static PyObject *connect_channel(UNUSED PyObject *module, PyObject *args) {
     return status == UCS_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
 
-/* `shape` is (runs, units, message_size, in_flight, checksum, segments). With segments, a receive is pulled. */
+/* `shape` is (runs, units, message_size, in_flight, checksum, staging, segments). With segments, a receive is pulled. */
 static stream_t *parse_stream(PyObject *shape) {
     Py_buffer runs, units, segments;
     u64 message_size, in_flight;
-    int summed;
-    if (!PyArg_ParseTuple(shape, "y*y*KKpy*", &runs, &units, &message_size, &in_flight, &summed, &segments))
+    int summed, staging;
+    if (!PyArg_ParseTuple(shape, "y*y*KKpiy*", &runs, &units, &message_size, &in_flight, &summed, &staging, &segments))
         return NULL;
     stream_t *stream = calloc(1, sizeof *stream);
     const char *problem = "out of memory";
@@ -107,6 +113,7 @@ static stream_t *parse_stream(PyObject *shape) {
         stream->message_size = message_size;
         stream->in_flight = in_flight;
         stream->summed = summed;
+        stream->staging = staging;
         if (!message_size || message_size % 8)
             problem = "the message size is not a positive multiple of 8";
         else if (!in_flight || in_flight > MAX_IN_FLIGHT)
@@ -167,6 +174,37 @@ static PyObject *stale_frames(UNUSED PyObject *module, PyObject *capsule) {
     return as_channel(capsule, &channel) ? PyLong_FromUnsignedLongLong(channel_stale_frames(channel)) : NULL;
 }
 
+static PyObject *copy_region(UNUSED PyObject *module, PyObject *args) {
+    Py_buffer runs, units;
+    u64 unit, run, offset, buffer, length;
+    int gather;
+    if (!PyArg_ParseTuple(args, "y*y*(KKK)KKp", &runs, &units, &unit, &run, &offset, &buffer, &length, &gather))
+        return NULL;
+    region_t region = {.runs = runs.buf, .units = units.buf, .unit = unit, .run = run, .offset = offset};
+    pieces_t pieces = {0};
+    PyThreadState *thread = PyEval_SaveThread();
+    bool listed = region_take(&region, length, &pieces);
+    for (const ucp_dt_iov_t *piece = pieces.items; listed && piece < pieces.items + pieces.count; piece++) {
+        memcpy(gather ? (void *)buffer : piece->buffer, gather ? piece->buffer : (void *)buffer, piece->length);
+        buffer += piece->length;
+    }
+    free(pieces.items);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&runs);
+    PyBuffer_Release(&units);
+    return listed ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *checksum(UNUSED PyObject *module, PyObject *args) {
+    u64 address, length, position;
+    if (!PyArg_ParseTuple(args, "KKK", &address, &length, &position)) return NULL;
+    checksum_t sum = {.position = position};
+    PyThreadState *thread = PyEval_SaveThread();
+    checksum_pieces(&sum, &(ucp_dt_iov_t){(void *)address, length}, 1);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromUnsignedLongLong(checksum_finish(&sum));
+}
+
 static PyObject *copy_pieces(UNUSED PyObject *module, PyObject *args) {
     Py_buffer pairs;
     Py_ssize_t length;
@@ -181,12 +219,14 @@ static PyObject *copy_pieces(UNUSED PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"create_context", create_context, METH_VARARGS, NULL},
-    {"create_channel", create_channel, METH_O, NULL},
+    {"create_channel", create_channel, METH_VARARGS, NULL},
     {"address", address, METH_O, NULL},
     {"connect", connect_channel, METH_VARARGS, NULL},
     {"submit", submit, METH_VARARGS, NULL},
     {"next_event", next_event, METH_O, NULL},
     {"stale_frames", stale_frames, METH_O, NULL},
+    {"copy_region", copy_region, METH_VARARGS, NULL},
+    {"checksum", checksum, METH_VARARGS, NULL},
     {"copy_pieces", copy_pieces, METH_VARARGS, NULL},
     {0},
 };
@@ -198,7 +238,8 @@ PyMODINIT_FUNC PyInit__native(void) {
 #define EXPORT(constant) PyModule_AddIntMacro(module, constant)
     if (module && (EXPORT(COMMAND_RECEIVE) || EXPORT(COMMAND_SEND) || EXPORT(COMMAND_ADVANCE) || EXPORT(COMMAND_END) ||
                    EXPORT(COMMAND_CANCEL) || EXPORT(COMMAND_CLOSE) || EXPORT(EVENT_CONNECTED) || EXPORT(EVENT_OPENED) ||
-                   EXPORT(EVENT_READ) || EXPORT(EVENT_FINISHED) || EXPORT(EVENT_CLOSED)))
+                   EXPORT(EVENT_READ) || EXPORT(EVENT_FINISHED) || EXPORT(EVENT_CLOSED) || EXPORT(COMMAND_POST) ||
+                   EXPORT(EVENT_PROGRESS)))
         Py_CLEAR(module);
     return module;
 }

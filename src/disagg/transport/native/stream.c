@@ -68,7 +68,7 @@ static message_t *prepare(stream_t *stream, uint64_t limit) {
     message_t *message = &stream->messages[stream->posted % stream->in_flight];
     *message = (message_t){
         .stream = stream, .pieces = message->pieces, .offset = offset, .length = length, .checksum.position = offset};
-    stream->failed = !region_take(&stream->region, length, &message->pieces);
+    stream->failed = !stream->staging && !region_take(&stream->region, length, &message->pieces);
     return stream->failed ? NULL : message;
 }
 
@@ -112,6 +112,23 @@ bool stream_post_receives(stream_t *stream, ucp_worker_h worker, ucp_datatype_t 
 }
 
 static uint64_t least(uint64_t one, uint64_t other) { return one < other ? one : other; }
+
+uint64_t stream_allowed(const stream_t *stream) {
+    uint64_t granted = least(stream->credit, stream_message_count(stream)) * stream->message_size;
+    return stream->receiving ? stream->ready : least(stream->ready, granted);
+}
+
+void stream_post_staged(stream_t *stream, ucp_worker_h worker, ucp_ep_h endpoint, void *buffer) {
+    ucp_request_param_t whole = parameters(ucp_dt_make_contig(1));
+    if (stream->staging == STAGED_ON_DEVICE) whole.memory_type = UCS_MEMORY_TYPE_CUDA;
+    message_t *message = prepare(stream, stream_allowed(stream));
+    if (!message)
+        stream->failed = true;
+    else if (stream->receiving)
+        track(stream, message, ucp_tag_recv_nbx(worker, buffer, message->length, next_tag(stream), UINT64_MAX, &whole));
+    else
+        track(stream, message, ucp_tag_send_nbx(endpoint, buffer, message->length, next_tag(stream), &whole));
+}
 
 bool stream_pull(stream_t *stream) {
     pull_t *pull = &stream->pull;

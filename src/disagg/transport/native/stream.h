@@ -7,6 +7,7 @@
 #define SEQUENCE_BITS 24 /* a data tag is (stream id << SEQUENCE_BITS | message number), and is never used twice */
 
 typedef struct stream stream_t;
+typedef enum { UNSTAGED, STAGED_ON_HOST, STAGED_ON_DEVICE } staging_t;
 
 typedef struct {
     stream_t *stream;
@@ -37,6 +38,10 @@ struct stream {
     bool ended;             /* END was sent or received */
     struct parcel *end;     /* receiver: that END */
 
+    staging_t staging;               /* if staged, Python supplies each message as one buffer */
+    uint64_t told_allowed, told_moved; /* in the last EVENT_PROGRESS */
+    bool announced;                  /* sender: the receiver waits for READY */
+
     bool pulled; /* it has no messages: the receiver copies from the mapped pool */
     bool copied; /* COPIED was sent or received */
     pull_t pull;
@@ -52,6 +57,10 @@ uint64_t stream_message_count(const stream_t *stream);
 /* Each posts as many messages as may go now, and says whether there were any. */
 bool stream_post_sends(stream_t *stream, ucp_ep_h endpoint);
 bool stream_post_receives(stream_t *stream, ucp_worker_h worker, ucp_datatype_t datatype);
+
+/* For a staged stream: how many bytes' worth of messages may be posted, and posting the next at `buffer`. */
+uint64_t stream_allowed(const stream_t *stream);
+void stream_post_staged(stream_t *stream, ucp_worker_h worker, ucp_ep_h endpoint, void *buffer);
 
 /* For a pulled stream: copies, or on the sender sums, up to a message's worth of what is ready. Says whether it did. */
 bool stream_pull(stream_t *stream);

@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Callable
 
 import grpc
 
-from disagg import rpc
+from disagg import rpc, wire
+from disagg.checkpoint import Checkpoint
+from disagg.config.schema import Role
+from disagg.contract.layout import Layout
 from disagg.errors import ConfigError
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
@@ -15,6 +19,17 @@ from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.25
 _REGISTER_SECONDS = 10.0
+
+
+def describe_worker(peer: pb.Peer, role: Role, layout: Layout, max_tokens: int, checkpoint: Checkpoint) -> pb.Worker:
+    return pb.Worker(
+        peer=peer,
+        role=pb.ROLE_PREFILL if role == "prefill" else pb.ROLE_DECODE,
+        pid=os.getpid(),
+        layout=wire.encode_layout(layout),
+        max_tokens=max_tokens,
+        model=pb.Model(name=checkpoint.name, config_digest=checkpoint.config_digest),
+    )
 
 
 class Membership:

@@ -1,0 +1,97 @@
+"""Runs one worker of an `engine: vllm` pool: a vLLM server with the connector, in a process group of its own."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import json
+import os
+import signal
+import sys
+
+from disagg import rpc
+from disagg.checkpoint import Checkpoint
+from disagg.config.schema import LONGEST_MATCH, Config, Role
+from disagg.config.values import join_address, split_address
+from disagg.errors import ConfigError, SettingError, UnavailableError
+from disagg.vllm_protocol import Settings, check_version, connector_config
+
+_STOP_SECONDS = 6.0  # less than the launcher gives this process
+
+
+def check_installed(role: Role) -> None:
+    try:
+        check_version(importlib.metadata.version("vllm"))
+    except importlib.metadata.PackageNotFoundError:
+        raise SettingError(f"{role}.engine", f"vLLM is not installed beside disagg, in {sys.prefix}.") from None
+    except ConfigError as error:
+        raise SettingError(f"{role}.engine", str(error)) from None
+
+
+def command_for(config: Config, role: Role, name: str | None, port: int) -> tuple[list[str], dict[str, str]]:
+    """The arguments of `vllm`, and what to add to its environment."""
+    pool, host = config.pool(role), split_address(config.pool(role).address)[0]
+    devices, nics = zip(*map(pool.placement, range(pool.tensor_parallel)), strict=True)
+    settings = Settings(
+        kv_lease_duration=config.transfer.queue_timeout,
+        coordinator=config.coordinator.address,
+        http_address=rpc.reachable(join_address(host, port), pool.advertise and split_address(pool.advertise)[0]),
+        id=name,
+        address=pool.address,
+        advertise=pool.advertise,
+        nics=tuple(filter(None, nics)),
+        transfer=config.transfer,
+    )
+    options = {
+        "host": host,
+        "port": port,
+        "served-model-name": config.model.name,
+        "dtype": config.model.dtype,
+        "tensor-parallel-size": pool.tensor_parallel,
+        "block-size": pool.block_size,
+        "kv-cache-memory-bytes": pool.cache_size,
+        "max-model-len": -1,  # as much as fits
+        "max-num-seqs": pool.max_requests,
+        "max-num-batched-tokens": max(pool.chunk_tokens, pool.max_requests * (1 + pool.drafts)),
+        "kv-transfer-config": json.dumps(connector_config(role, config.transfer.on_failure, settings)),
+    }
+    if pool.drafts and (speculative := config.decode.speculative):
+        lookup = {"prompt_lookup_min": speculative.min_match, "prompt_lookup_max": LONGEST_MATCH}
+        options["speculative-config"] = json.dumps({"method": "ngram", "num_speculative_tokens": pool.drafts, **lookup})
+    arguments = ["serve", str(Checkpoint(config.model, weights=True).folder.absolute())]
+    arguments += [f"--{option}={value}" for option, value in options.items()]
+    arguments += ["--enable-prefix-caching" if pool.prefix_cache else "--no-enable-prefix-caching", *pool.vllm_args]
+
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
+    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")  # its ranks are on this machine
+    environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    if pool.threads:
+        environment |= {"OMP_NUM_THREADS": str(pool.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    gpus = [int(device.partition(":")[2]) for device in devices if device != "cpu"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [str(index) for index in range(1 + max(gpus, default=-1))] if visible is None else visible.split(",")
+    if max(gpus, default=-1) >= len(names):
+        raise SettingError(f"{role}.devices", f"there is no cuda:{max(gpus)}, as CUDA_VISIBLE_DEVICES is {visible}.")
+    return arguments, environment | {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in gpus)}
+
+
+async def serve_vllm(config: Config, role: Role, name: str | None) -> None:
+    """Serve until cancelled. vLLM's HTTP API takes a free port, which only the gateway needs to know."""
+    check_installed(role)
+    with rpc.bind(join_address(split_address(config.pool(role).address)[0], 0), f"{role}.address") as free:
+        port = free.getsockname()[1]
+    arguments, environment = command_for(config, role, name, port)
+    server = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments, "--disable-uvicorn-access-log"),
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=2,
+        env=os.environ | environment,
+        start_new_session=True,
+    )
+    try:
+        raise UnavailableError(f"vLLM exited with status {await server.wait()}. Its log is above.")
+    finally:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            server.terminate()
+            await asyncio.wait_for(server.wait(), _STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Adapters that put the transfer library inside other engines."""

@@ -1,0 +1,99 @@
+"""Keeps a vLLM server registered with the coordinator, and answers what its HTTP API cannot."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import threading
+from typing import Any
+
+import grpc
+import httpx
+
+from disagg import rpc
+from disagg.config.schema import Role
+from disagg.connectors.vllm.pool import find_checkpoint
+from disagg.connectors.vllm.scheduler_side import SchedulerSide
+from disagg.membership import Membership, describe_worker
+from disagg.v1 import contract_pb2, worker_pb2
+from disagg.v1 import coordinator_pb2 as pb
+from disagg.v1 import worker_pb2_grpc as service
+from disagg.vllm_protocol import Settings
+
+log = logging.getLogger("vllm.disagg")
+
+
+class Presence(service.MonitorServicer, service.ConnectorServicer):
+    """It runs on a thread of its own, and only reads the scheduler's state."""
+
+    def __init__(self, vllm_config: Any, side: SchedulerSide, settings: Settings, role: Role, block_pool: Any) -> None:
+        self._vllm_config, self._side, self._settings, self._role = vllm_config, side, settings, role
+        self._block_pool, self._checkpoint = block_pool, find_checkpoint(vllm_config, weights=False)
+        rpc.bind(settings.address, "address").close()
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._serve())
+        self._thread = threading.Thread(target=self._run, name="disagg-presence", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join()
+
+    def load(self) -> pb.Load:
+        side, pool = self._side, self._block_pool
+        total = pool.num_gpu_blocks - 1  # one is vLLM's null block
+        return pb.Load(
+            requests=len(side.live),
+            queued_tokens=side.queued_tokens,
+            blocks_total=total,
+            blocks_in_use=total - pool.get_num_free_blocks(),
+            transports=sorted(side.transports),
+            fallbacks=side.fallbacks,
+        )
+
+    async def GetLoad(self, request: object, context: object) -> pb.Load:
+        return self.load()
+
+    async def GetOutcome(self, request: contract_pb2.Ticket, context: object) -> worker_pb2.HandoffOutcome:
+        return self._side.reports.get(request.handoff_id) or worker_pb2.HandoffOutcome()
+
+    async def Release(self, request: contract_pb2.Ticket, context: object) -> worker_pb2.ReleaseReply:
+        self._side.release(request.handoff_id)
+        return worker_pb2.ReleaseReply()
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._task)
+        except asyncio.CancelledError:
+            pass
+        except Exception:
+            log.exception("this server is no longer registered with disagg's coordinator")
+
+    async def _serve(self) -> None:
+        settings, server, incarnation = self._settings, grpc.aio.server(options=rpc.OPTIONS), secrets.token_hex(8)
+        peer = pb.Peer(
+            id=settings.id or f"{self._role}-{incarnation[:6]}",
+            incarnation=incarnation,
+            address=rpc.listen(server, settings.address, "address", settings.advertise),
+            transfer_addresses=self._side.addresses,
+            http_address=settings.http_address,
+        )
+        limit = self._vllm_config.model_config.max_model_len
+        worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint)
+        service.add_MonitorServicer_to_server(self, server)
+        service.add_ConnectorServicer_to_server(self, server)
+        await rpc.start(server)
+        try:
+            await _until_healthy(peer.http_address)
+            await Membership(str(settings.coordinator)).run(worker, self.load)
+        finally:
+            await server.stop(None)
+
+
+async def _until_healthy(address: str) -> None:
+    async with httpx.AsyncClient(trust_env=False) as client:
+        while True:
+            with contextlib.suppress(httpx.HTTPError):
+                if (await client.get(f"http://{address}/health")).is_success:
+                    return
+            await asyncio.sleep(0.5)

@@ -1,0 +1,79 @@
+"""How a message is gathered from a pool, scattered into one and summed, for host memory and as a model for devices."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from disagg.transport.channel import Mark, Region
+from disagg.transport.library import native
+
+
+class Kernels(Protocol):
+    """Work may be queued, and is then done by `finish`. All but `mark` is called on one thread."""
+
+    on_device: bool
+
+    def mark(self) -> Mark | None: ...
+    def allocate(self, size: int) -> tuple[int, object]:
+        """An address, and what keeps it valid."""
+
+    def prepare(self, region: Region) -> Any:
+        """What `copy` needs to know of a region."""
+
+    def copy(self, prepared: Any, start: int, length: int, buffer: int, *, gather: bool) -> None: ...
+    def checksum(self, buffer: int, start: int, length: int) -> Callable[[], int]:
+        """Of a message that stands `start` bytes into its stream. Call the result after `finish`."""
+
+    def finish(self) -> None: ...
+
+
+class Locator:
+    """Finds a byte of a region."""
+
+    def __init__(self, region: Region) -> None:
+        self.runs, self.units = (np.ascontiguousarray(table).view(np.int64) for table in (region.runs, region.units))
+        self.run_starts = np.concatenate([[0], np.cumsum(self.runs[:, 3])])
+        sizes = self.run_starts[self.units[:, 0] + self.units[:, 1]] - self.run_starts[self.units[:, 0]]
+        self.unit_starts = np.concatenate([[0], np.cumsum(sizes)])
+        self.size = int(self.unit_starts[-1])
+
+    def find(self, position: int) -> tuple[int, int, int]:
+        """Its unit, its run, and its place in that run."""
+        unit = int(np.searchsorted(self.unit_starts, position, "right")) - 1
+        among_runs = position - self.unit_starts[unit] + self.run_starts[self.units[unit, 0]]
+        run = int(np.searchsorted(self.run_starts, among_runs, "right")) - 1
+        return unit, run, int(among_runs - self.run_starts[run])
+
+    def address_if_whole(self, start: int, length: int) -> int | None:
+        """Where these bytes lie, if they lie within one run."""
+        unit, run, offset = self.find(start)
+        (address, block_stride, token_stride, run_length), (_, _, block, token) = self.runs[run], self.units[unit]
+        whole = offset + length <= run_length
+        return int(address + block * block_stride + token * token_stride + offset) if whole else None
+
+
+class HostKernels:
+    on_device = False
+
+    def mark(self) -> None:
+        return None
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        memory = np.empty(size, np.uint8)
+        return memory.ctypes.data, memory
+
+    def prepare(self, region: Region) -> Locator:
+        return Locator(region)
+
+    def copy(self, prepared: Locator, start: int, length: int, buffer: int, *, gather: bool) -> None:
+        unit, run, offset = prepared.find(start)
+        place = unit, run - int(prepared.units[unit, 0]), offset
+        native.copy_region(prepared.runs, prepared.units, place, buffer, length, gather)
+
+    def checksum(self, buffer: int, start: int, length: int) -> Callable[[], int]:
+        total = native.checksum(buffer, length, start)
+        return lambda: total
+
+    def finish(self) -> None:
+        """Nothing is queued."""

@@ -1,0 +1,111 @@
+"""A channel whose streams go through the staging ring. transport/staging.py has the theory."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from disagg.transport.channel import Channel, Framing, Listener, Mark, Region, Staging
+from disagg.transport.staging import Job, Stager
+
+if TYPE_CHECKING:
+    from disagg.transport._native import Context
+
+
+class StagedChannel(Channel):
+    """A `mark` says what of the engine's queued work must be done before the pool is touched."""
+
+    def __init__(self, context: "Context", gpu: int, stager: Stager) -> None:
+        super().__init__(context, gpu, Staging.DEVICE if stager.kernels.on_device else Staging.HOST)
+        self._stager, self._closed = stager, threading.Event()
+
+    def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
+        super().connect(address, link, _Relay(self, self._stager, listener, self._closed), ping, stall_timeout)
+
+    def receive(self, region: Region, framing: Framing, note: bytes, mark: Mark | None = None) -> int:
+        self._begin(stream := next(self._stream_ids), False, region, framing, (2**63, mark))
+        self._open(stream, region, framing, note)
+        return stream
+
+    def send(self, stream: int, region: Region, framing: Framing, ready: int, mark: Mark | None = None) -> None:
+        self._begin(stream, True, region, framing, (ready, mark))
+        super().send(stream, region, framing, ready)
+
+    def advance(self, stream: int, ready: int, mark: Mark | None = None) -> None:
+        jobs = self._stager.jobs
+        self._stager.between_rounds(
+            lambda: job.marks.append((ready, mark)) if (job := jobs.get((self, stream))) else None
+        )
+        super().advance(stream, ready)
+
+    def join(self) -> None:
+        super().join()
+        if self._thread is not None:
+            self._closed.wait()
+
+    def _begin(
+        self, stream: int, sending: bool, region: Region, framing: Framing, mark: tuple[int, Mark | None]
+    ) -> None:
+        job = Job(self, stream, self._stager.rings[sending], sending, region, framing, deque([mark]))
+        self._stager.between_rounds(lambda: self._closed.is_set() or self._stager.jobs.setdefault((self, stream), job))
+
+
+class _Relay(Listener):
+    """Passes a channel's events on from the stager's thread, each once the kernels have caught up with it."""
+
+    def __init__(self, channel: StagedChannel, stager: Stager, listener: Listener, closed: threading.Event) -> None:
+        self._channel, self._stager, self._listener, self._closed = channel, stager, listener, closed
+
+    def on_connected(self, lanes: list[str]) -> None:
+        self._later(self._listener.on_connected, lanes)
+
+    def on_opened(self, stream: int, note: bytes) -> None:
+        self._later(self._listener.on_opened, stream, note)
+
+    def on_progress(self, stream: int, allowed: int, moved: int) -> None:
+        self._later(self._progress, stream, allowed, moved)
+
+    def on_read(self, stream: int, size: int, checksum: int) -> None:
+        self._later(self._read, stream, size)
+
+    def on_finished(self, stream: int, size: int, checksum: int, note: bytes) -> None:
+        self._later(self._finished, stream, size, note)
+
+    def on_closed(self, reason: str) -> None:
+        self._later(self._fenced, reason)
+
+    def _later(self, action: Callable[..., object], *arguments: object) -> None:
+        self._stager.between_rounds(functools.partial(self._channel.guarded, action, *arguments))
+
+    def _progress(self, stream: int, allowed: int, moved: int) -> None:
+        job = self._stager.jobs[self._channel, stream]
+        job.allowed, job.moved = allowed, moved
+
+    def _read(self, stream: int, size: int) -> None:
+        if not (job := self._stager.jobs[self._channel, stream]).broken:
+            self._listener.on_read(stream, size, job.checksum)
+
+    def _finished(self, stream: int, size: int, note: bytes) -> None:
+        checksum = 0
+        if job := self._stager.jobs.get((self._channel, stream)):
+            job.allowed, job.moved = 0, size
+            self._stager.round()
+            self._drop(job, fenced=True)
+            size, checksum = size * (not job.broken), job.checksum
+        self._listener.on_finished(stream, size, checksum, note)
+        # A send that was begun just as the stream finished will hear nothing more.
+        self._later(lambda: self._stager.jobs.pop((self._channel, stream), None))
+
+    def _fenced(self, reason: str) -> None:
+        for job in [job for job in self._stager.jobs.values() if job.channel is self._channel]:
+            self._drop(job, fenced=False)
+        try:
+            self._listener.on_closed(reason)
+        finally:
+            self._closed.set()
+
+    def _drop(self, job: Job, *, fenced: bool) -> None:
+        del self._stager.jobs[self._channel, job.stream]
+        for buffer in filter(None, (buffer for _, _, buffer in job.held)):
+            job.ring.give_back(buffer, fenced=fenced)

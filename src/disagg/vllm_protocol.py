@@ -1,0 +1,60 @@
+"""What the vLLM connector, the gateway and the launcher agree on. It does not import vLLM."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from disagg.config.schema import Role, Section, TransferConfig
+from disagg.config.values import Address, Advertised, Duration, OneOrMore
+from disagg.contract.slices import Ticket
+from disagg.errors import ConfigError
+
+VERSIONS = ("0.32", "0.35")
+
+
+def check_version(version: str) -> None:
+    """A cache's bytes mean what that version's source says, and vLLM changes it often."""
+    if ".".join(version.split(".")[:2]) not in VERSIONS:
+        raise ConfigError(f"disagg's connector does not know vLLM {version}. Install {' or '.join(VERSIONS)}.")
+
+
+class Settings(Section):
+    """`kv_connector_extra_config`. docs/vllm.md explains each."""
+
+    kv_lease_duration: Duration = 30.0
+    coordinator: Address | None = None
+    http_address: Address | None = None
+    id: str | None = None
+    role: Role | None = None
+    address: Address = "127.0.0.1:0"
+    advertise: Advertised | None = None
+    nics: Annotated[tuple[str, ...], OneOrMore] = ()
+    transfer: TransferConfig = TransferConfig()
+    weights: str | None = None
+
+
+class Offer(BaseModel):
+    """The `kv_transfer_params` that prefill returns, and that a proxy hands to decode unchanged."""
+
+    do_remote_prefill: Literal[True] = True
+    do_remote_decode: Literal[False] = False
+    remote_request_id: Annotated[str, Field(max_length=256)]  # the handoff's id
+    remote_num_tokens: Annotated[int, Field(ge=1, lt=2**31)]  # the cut
+    remote_sources: Annotated[list[Address], Field(min_length=1, max_length=1024)]
+    remote_lease: Duration = 30.0
+    remote_cached_tokens: int = 0
+
+    @property
+    def ticket(self) -> Ticket:
+        return Ticket(self.remote_request_id, self.remote_num_tokens)
+
+
+def connector_config(role: Role, on_failure: str, settings: Settings) -> dict[str, Any]:
+    """For `--kv-transfer-config`."""
+    return {
+        "kv_connector": "DisaggConnector",
+        "kv_connector_module_path": "disagg.connectors.vllm",
+        "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
+        "kv_load_failure_policy": on_failure,
+        "kv_connector_extra_config": settings.model_dump(mode="json"),
+    }
