@@ -29,6 +29,11 @@ def serve(cluster, model, prompt, count=8, **options):
     return report
 
 
+def the_rank():
+    (rank,) = (child for child in psutil.Process().children() if child.cmdline()[-1:] == ["rank"])
+    return rank
+
+
 def cached(report):
     return report["prefill_cached_tokens"], report["decode_cached_tokens"]
 
@@ -98,8 +103,7 @@ def test_salts_separate_tenants_on_both_sides(together, kimi):
 
 
 def test_a_worker_that_loses_a_rank_stops_and_its_requests_fall_back(together, kimi):
-    (rank,) = (child for child in psutil.Process().children() if child.cmdline()[-1:] == ["rank"])
-    os.kill(rank.pid, signal.SIGKILL)
+    os.kill(the_rank().pid, signal.SIGKILL)
     error = together.await_failure("prefill-0")
     assert isinstance(error, UnavailableError)
     assert "rank 1 exited with status -9" in str(error)
@@ -109,7 +113,9 @@ def test_a_worker_that_loses_a_rank_stops_and_its_requests_fall_back(together, k
 
 def test_decode_ranks_with_sharded_heads_commit_as_one(random_model, monkeypatch):
     model = random_model("gemma3_text")
-    with LocalCluster(model, decode={"tensor_parallel": 2, "block_size": 8} | DRAFTS) as cluster:
+    with LocalCluster(
+        model, decode={"tensor_parallel": 2, "block_size": 8} | DRAFTS, transfer={"stall_timeout": "4s"}
+    ) as cluster:
         assert cached(serve(cluster, model, prompt_of(30), 20)) == (0, 0)
 
         with monkeypatch.context() as patch:  # rank 0 gets all its bytes and its seal; rank 1 gets an error
@@ -120,6 +126,19 @@ def test_decode_ranks_with_sharded_heads_commit_as_one(random_model, monkeypatch
         assert "injected" in report["fallback"]
         assert serve(cluster, model, prompt_of(33))["decode_cached_tokens"] == 32
         eventually(cluster.is_idle)
+
+        os.kill(the_rank().pid, signal.SIGSTOP)
+        assert cluster.complete(prompt_of(9)).status_code >= 500
+        assert "rank 1 fell silent" in str(cluster.await_failure("decode-0"))
+
+
+def test_drafts_leave_a_bfloat16_kda_models_logits_alone(kimi):
+    half, answers = {"model": {"dtype": "bfloat16"}, "prefill": {"prefix_cache": False}}, []
+    for drafts in ({}, DRAFTS):
+        with LocalCluster(kimi, decode=drafts, **half) as cluster:
+            answers.append(cluster.complete(prompt_of(40), 12).json()["choices"][0])
+    assert answers[0]["token_ids"] == answers[1]["token_ids"]
+    assert answers[0]["logprobs"]["token_logprobs"] == pytest.approx(answers[1]["logprobs"]["token_logprobs"], abs=1e-3)
 
 
 def test_three_shared_blocks_of_five_leave_two_and_the_whole_state_to_move(kimi):

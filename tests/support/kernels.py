@@ -31,4 +31,5 @@ def assert_verify_agrees(device, dim, columns, drafts, dtype):
         given, indices = kda.Tokens(*(t.to(device) for t in tokens)), (slots.to(device), accepted.to(device))
         found = kda_triton.verify(given, conv.to(device), copies[0], kda.History(*copies[1:]), *indices)
         for one, other in zip([found, *copies], [expected, *memory], strict=True):
-            torch.testing.assert_close(one.cpu(), other, atol=1e-5, rtol=1e-5)
+            limit = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps  # a sum may round the other way
+            torch.testing.assert_close(one.cpu(), other, atol=limit, rtol=limit)

@@ -20,7 +20,7 @@ def free_address():
 
 
 class LocalCluster:
-    def __init__(self, model, **sections):
+    def __init__(self, model, /, **sections):
         defaults = {
             "model": {"name": str(model)},
             "coordinator": {"address": free_address()},

@@ -52,7 +52,8 @@ def verify(
     count, width, (heads, dim) = tokens.inputs.shape[1], conv.shape[1], pool.shape[1:3]
     state, window = replay(pool[slots], history, accepted)
     columns = torch.cat([window, tokens.inputs], 1)
-    mixed = silu((columns[:, 1 - width - count :].float().unfold(1, width, 1) * conv.float()).sum(-1))
+    convolved = (columns[:, 1 - width - count :].float().unfold(1, width, 1) * conv.float()).sum(-1)
+    mixed = silu(convolved.to(conv.dtype)).to(columns.dtype).float()  # rounded where the model's own layer rounds
     queries, keys, values = mixed.unflatten(-1, (3, heads, dim)).unbind(2)
     queries, steps = _normalise(queries) * dim**-0.5, (_normalise(keys), values, tokens.decays, tokens.betas.float())
 

@@ -45,7 +45,8 @@ def _convolve(
 ) -> tl.tensor:
     weights = tl.load(conv, mask=mask, other=0).to(tl.float32)
     mixed = tl.sum(_columns(window, inputs, index, mask, COLUMNS, CHANNELS).to(tl.float32) * weights, 0)
-    return mixed * tl.sigmoid(mixed)
+    mixed = mixed.to(conv.dtype.element_ty).to(tl.float32)  # rounded where the model's own layer rounds
+    return (mixed * tl.sigmoid(mixed)).to(inputs.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit

@@ -90,8 +90,9 @@ async def serve_vllm(config: Config, role: Role, name: str | None) -> None:
     try:
         raise UnavailableError(f"vLLM exited with status {await server.wait()}. Its log is above.")
     finally:
-        with contextlib.suppress(ProcessLookupError, TimeoutError):
-            server.terminate()
-            await asyncio.wait_for(server.wait(), _STOP_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError):  # once the whole group has gone
+            os.killpg(server.pid, signal.SIGTERM)
+            for _ in range(int(_STOP_SECONDS * 10)):  # its last member removes its shared memory
+                await asyncio.sleep(0.1)
+                os.killpg(server.pid, 0)
             os.killpg(server.pid, signal.SIGKILL)

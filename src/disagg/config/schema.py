@@ -104,7 +104,7 @@ class DecodeConfig(PoolConfig):
     max_awaiting: Annotated[Count, Field(ge=1)] = 16
     """The most requests in one worker that hold blocks while they wait for prefill."""
     speculative: SpeculativeConfig | None = None
-    """Speculative decoding, which is off unless this is given. It never changes a request's output."""
+    """Speculative decoding, which is off unless given. It changes outputs only as batching does, by rounding."""
 
     @property
     def drafts(self) -> int:

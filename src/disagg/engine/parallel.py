@@ -54,6 +54,8 @@ def plan_sharding(module: Any, ranks: int, role: Role) -> Sharding:
         problem = f"{ranks} ranks cannot share this model's {config.num_attention_heads} attention heads"
         problem += f" and {kv_heads} KV heads" * ("k_proj" in split)
         raise SettingError(key, f"{problem}. Choose from {', '.join(map(str, fits))}.")
+    if config.vocab_size % ranks:  # older versions of transformers refuse to split it unevenly
+        plan = {name: style for name, style in plan.items() if not name.endswith(("lm_head", "embed_tokens"))}
     if ranks > kv_heads:
         plan |= {name: "colwise_gather_output" for name in plan if name.endswith((".k_proj", ".v_proj"))}
     return Sharding(ranks, plan, "k_proj" in split, max(1, ranks // kv_heads))

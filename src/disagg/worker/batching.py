@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -9,6 +10,12 @@ from disagg.engine.sampling import Choice, Sampler
 from disagg.engine.scheduler import Phase, Request, Scheduler, Step
 from disagg.errors import DisaggError
 from disagg.worker.engine import Engine
+
+
+class Output(NamedTuple):
+    choice: Choice
+    finish_reason: str | None
+    was_drafted: bool
 
 
 @dataclass(eq=False, kw_only=True)
@@ -19,10 +26,9 @@ class Generation(Request):
     reused: int | None = None  # prompt tokens that the prefix cache had when it started
     recomputed: int = 0  # prompt tokens run here
     drafted: int = 0
-    accepted: int = 0
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    # Each token with its finish reason. By the time the last is put, or an error, the blocks have been freed.
-    outputs: asyncio.Queue[tuple[Choice, str | None] | DisaggError] = field(default_factory=asyncio.Queue)
+    # By the time the last is put, or an error, the blocks have been freed.
+    outputs: asyncio.Queue[Output | DisaggError] = field(default_factory=asyncio.Queue)
 
     def choose(self, logits: torch.Tensor, drafts: list[int]) -> list[Choice]:
         """Sample as if there were no drafts, for as long as they turn out right. So drafts never change the output."""
@@ -94,10 +100,9 @@ class Batcher:
 
     def _deliver(self, generation: Generation, choices: list[Choice]) -> None:
         *accepted, last = choices
-        generation.accepted += len(accepted)
         full = len(generation.tokens) >= generation.max_length
         reason = "stop" if last.token in generation.stop_tokens else "length" if full else None
         if reason:
             self.scheduler.remove(generation)
-        for output in (*((choice, None) for choice in accepted), (last, reason)):
+        for output in (*(Output(choice, None, True) for choice in accepted), Output(last, reason, False)):
             generation.outputs.put_nowait(output)

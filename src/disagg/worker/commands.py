@@ -10,6 +10,8 @@ from disagg.contract.slices import Slice, Ticket
 from disagg.engine.runner import Row
 from disagg.transfer.handoff import Receipt
 
+PING = -1
+
 
 class Setup(msgspec.Struct):
     config_json: str
@@ -73,10 +75,11 @@ Call = Step | Send | Receive | Read
 
 
 class Answer(msgspec.Struct):
-    """To the call with this number. Number 0 says that the rank is ready."""
+    """To the call with this number. Number 0 says that the rank is ready, and PING that it is still alive."""
 
     number: int
     failure: bytes = b""  # a Failure message
+    setting: tuple[str, str] | None = None  # in its place, a SettingError's key and problem
     address: str = ""
     receipt: Receipt | None = None
     values: dict[str, tuple[str, list[int], bytes]] | None = None  # dtype, shape and bytes

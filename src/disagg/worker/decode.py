@@ -81,7 +81,8 @@ class DecodeService(service.DecodeServicer):
                 while reason is None:
                     if isinstance(output := await generation.outputs.get(), DisaggError):
                         raise output
-                    choice, reason = output
+                    choice, reason, was_drafted = output
+                    report.accepted_draft_tokens += was_drafted
                     _count(report, generation)
                     await context.write(pb.GenerateReply(token=_encode_token(choice, reason, report, request.audit)))
             finally:
@@ -181,8 +182,7 @@ async def _commit(receive: Joint, call: "asyncio.Task[pb.PrefillReply]") -> Rece
 
 def _count(report: pb.Report, generation: Generation) -> None:
     report.decode_cached_tokens, report.recomputed_tokens = generation.reused or 0, generation.recomputed
-    report.draft_tokens, report.accepted_draft_tokens = generation.drafted, generation.accepted
-    report.preemptions = generation.preemptions
+    report.draft_tokens, report.preemptions = generation.drafted, generation.preemptions
 
 
 def _encode_token(choice: Choice, reason: str | None, report: pb.Report, audit: bool) -> pb.Token:

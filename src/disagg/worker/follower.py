@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,7 +20,7 @@ from disagg import wire
 from disagg.cache.storage import as_bytes
 from disagg.checkpoint import Checkpoint
 from disagg.engine.probe import plan_cache
-from disagg.errors import DisaggError, PeerLostError
+from disagg.errors import DisaggError, PeerLostError, SettingError
 from disagg.transfer.handoff import Receipt
 from disagg.v1.contract_pb2 import Failure
 from disagg.worker import commands
@@ -33,7 +34,7 @@ class Follower:
     """The leader's end. `ready` gives the rank's transfer address, and `gone` the error that its exit amounts to."""
 
     def __init__(self, setup: Setup) -> None:
-        self._rank = setup.rank
+        self._rank, self._stall_timeout = setup.rank, setup.config.transfer.stall_timeout
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "disagg", "rank"]
@@ -69,15 +70,23 @@ class Follower:
             self._pipe.send_bytes(commands.encode(message))
 
     def _listen(self) -> None:
+        fate = ""
         with contextlib.suppress(EOFError, OSError):
-            while True:
+            while self._pipe.poll(self._stall_timeout if self.ready.done() else None):
                 answer: Answer = commands.decode(self._pipe.recv_bytes(), Answer)
+                if answer.number == commands.PING:
+                    continue
                 future = self._calls.pop(answer.number)
-                if answer.failure:
+                if answer.setting:
+                    future.set_exception(SettingError(*answer.setting))
+                elif answer.failure:
                     future.set_exception(wire.decode_failure(Failure.FromString(answer.failure)))
                 else:
                     future.set_result(answer.address or answer.receipt or _tensors(answer))
-        error = PeerLostError(f"rank {self._rank} exited with status {self._process.wait()}")
+            self._process.kill()  # which also ends any collective that waits for it
+            fate = "fell silent and was killed"
+        status = self._process.wait()
+        error = PeerLostError(f"rank {self._rank} {fate or f'exited with status {status}'}")
         with self._lock:
             self.gone.set_result(error)
         while self._calls:
@@ -88,11 +97,13 @@ def follow() -> None:
     """The rank's end, on standard input."""
     pipe, lock = Connection(os.dup(0)), threading.Lock()
     setup: Setup = commands.decode(pipe.recv_bytes(), Setup)
-    threading.Thread(target=_exit_with_leader, name="disagg-leader", daemon=True).start()
+
+    def write(answer: Answer) -> None:
+        with lock, contextlib.suppress(OSError):
+            pipe.send_bytes(commands.encode(answer))
 
     def reply(number: int, result: Future[Any]) -> None:
-        with lock, contextlib.suppress(OSError):
-            pipe.send_bytes(commands.encode(_answer(number, result)))
+        write(_answer(number, result))
 
     def fail_as_one(step: Future[Any]) -> None:
         if error := step.exception():  # the other ranks would wait for this one in a collective
@@ -100,6 +111,8 @@ def follow() -> None:
             os._exit(1)
 
     config, ready = setup.config, Future[str]()
+    arguments = functools.partial(write, Answer(commands.PING)), config.transfer.stall_timeout / 4
+    threading.Thread(target=_keep_in_touch, args=arguments, name="disagg-leader", daemon=True).start()
     try:
         checkpoint = Checkpoint(config.model, weights=True)
         plan = plan_cache(checkpoint, config.pool(setup.role), setup.role, setup.weights)
@@ -122,16 +135,19 @@ def follow() -> None:
     return None
 
 
-def _exit_with_leader() -> None:
-    """Even while it is loading, or waiting in a collective."""
+def _keep_in_touch(ping: Callable[[], None], interval: float) -> None:
+    """Exits with the leader, even while the rank is loading or waiting in a collective."""
     watch = select.poll()
     watch.register(0, select.POLLRDHUP)
-    watch.poll()
+    while not watch.poll(interval * 1e3):
+        ping()
     os._exit(0)
 
 
 def _answer(number: int, future: Future[Any]) -> Answer:
-    if isinstance(error := future.exception(), DisaggError):
+    if isinstance(error := future.exception(), SettingError):
+        return Answer(number, setting=(error.key, error.problem))
+    if isinstance(error, DisaggError):
         return Answer(number, failure=wire.encode_failure(error).SerializeToString())
     match result := future.result():
         case str():

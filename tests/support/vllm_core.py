@@ -1,0 +1,228 @@
+"""vLLM's real engine core and scheduler, over an executor that has vLLM's real cache tensors but no model.
+
+In place of a forward pass it writes, for each token, values that follow from all the tokens up to it. And it first
+checks that everything which a real pass would read is exactly what it would have written itself.
+"""
+
+import copy
+import types
+import zlib
+
+import torch
+import vllm.config as configs
+from vllm import SamplingParams
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.worker.utils import allocate_kv_cache
+
+HEADS, DIM, WINDOW = 2, 16, 40
+SECTIONS = (2, 2, 4)  # heads of q, k and v in the conv window; each has 2 channels
+
+
+def _name(layer):
+    return f"model.layers.{layer}.attn"
+
+
+def _describe(kind, config):
+    """One layer, as this version of vLLM describes it."""
+    ranks, size = config.parallel_config.tensor_parallel_size, config.cache_config.block_size
+    attention = {"block_size": size, "num_kv_heads": max(1, HEADS // ranks), "head_size": DIM, "dtype": torch.float32}
+    state = {
+        "block_size": config.model_config.max_model_len,
+        "shapes": ((3, 2 * sum(SECTIONS) // ranks), (4 // ranks, 2, 2)),
+        "dtypes": (torch.float32,) * 2,
+        "page_size_padded": attention["num_kv_heads"] * size * 2 * DIM * 4,
+        "mamba_type": MambaAttentionBackendEnum.GDN_ATTN,
+    }
+    if not hasattr(specs, "KVCacheLayerConfig"):
+        if kind == "window":
+            return specs.SlidingWindowSpec(**attention, sliding_window=WINDOW)
+        return specs.MambaSpec(**state) if kind == "state" else specs.FullAttentionSpec(**attention)
+    manager = getattr(
+        managers, {"full": "FullAttention", "window": "SlidingWindow", "state": "Mamba"}[kind] + "Manager"
+    )
+    policy = specs.ManagerConfig(manager, manager.Params(*[WINDOW] * (kind == "window")))
+    return specs.KVCacheLayerConfig(
+        policy, specs.MambaSpec(**state) if kind == "state" else specs.AttentionSpec(**attention)
+    )
+
+
+def _values(tokens, salt, layer, heads, width):
+    """[head, width], for the last of `tokens`."""
+    seed = zlib.crc32(repr((list(tokens), salt, layer)).encode()) % 2**12
+    return seed * 2.0**10 + torch.tensor(list(heads))[:, None] * 64 + torch.arange(width)
+
+
+class Executor:
+    def __init__(self, config):
+        self.config, self.ranks = config, config.parallel_config.tensor_parallel_size
+        self.computed = []  # (request, how many tokens), for each pass
+
+    def __getattr__(self, name):  # warming up and the like
+        return {"supported_tasks": ("generate",), "is_sleeping": False, "max_concurrent_batches": 1}.get(
+            name, lambda *_, **__: []
+        )
+
+    def get_kv_cache_specs(self):
+        return [
+            {_name(layer): _describe(kind, self.config) for layer, kind in enumerate(self.config.kinds)}
+        ] * self.ranks
+
+    get_kv_cache_layer_configs = get_kv_cache_specs
+
+    def get_supported_kv_cache_layouts(self):
+        return [[self.config.layout]] * self.ranks
+
+    def determine_available_memory(self):
+        return [self.config.memory // min(HEADS, self.ranks)] * self.ranks
+
+    def initialize_from_config(self, caches):
+        self.groups, self.pages, self.connectors = caches[0].kv_cache_groups, [], []
+        backend = types.SimpleNamespace(get_name=lambda: self.config.backend)
+        layer = types.SimpleNamespace(get_attn_backend=lambda: backend)
+        for rank, cache in enumerate(caches):
+            splits = [self.config.kernel_block] * len(self.groups) if self.config.kernel_block else None
+            self.pages.append(
+                pages := allocate_kv_cache(cache, torch.device("cpu"), KVCacheLayout[self.config.layout], splits)
+            )
+            self.config.compilation_config.static_forward_context.update(dict.fromkeys(pages, layer))
+            parallel_state.get_tensor_model_parallel_rank = lambda rank=rank: rank
+            self.connectors.append(KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache))
+            self.connectors[-1].register_kv_caches(pages)
+
+    def init_kv_output_aggregator(self, connector):
+        self.aggregator = KVOutputAggregator.from_connector(connector, self.ranks)
+
+    def get_kv_connector_handshake_metadata(self):
+        return [{(0, rank): connector.get_handshake_metadata()} for rank, connector in enumerate(self.connectors)]
+
+    def run(self, scheduler, step):
+        sampled = {}
+        for name, count in step.num_scheduled_tokens.items():
+            request, tables = scheduler.requests[name], scheduler.kv_cache_manager.get_block_ids(name)
+            stop = request.num_computed_tokens
+            for rank in range(self.ranks):
+                self._forward(rank, request, tables, stop - count, stop)
+            self.computed.append((name, count))
+            sampled[name] = [sum(request.all_token_ids) % 200] * (stop == request.num_tokens)
+        outputs = []
+        for connector in self.connectors:
+            connector.bind_connector_metadata(copy.deepcopy(step.kv_connector_metadata))
+            connector.start_load_kv(None)
+            results = connector.get_transfer_results(step.finished_req_ids)
+            transfers = KVConnectorOutput(
+                results.finished_sending,
+                results.finished_recving,
+                failed_recving=results.failed_recving,
+                kv_connector_worker_meta=copy.deepcopy(connector.build_connector_worker_meta()),
+            )
+            connector.clear_connector_metadata()
+            fields = {"req_ids": list(sampled), "sampled_token_ids": list(sampled.values())}
+            if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+                fields["req_id_to_index"] = {name: index for index, name in enumerate(sampled)}
+            outputs.append(ModelRunnerOutput(**fields, kv_connector_output=transfers))
+        return self.aggregator.aggregate(outputs)
+
+    def _forward(self, rank, request, tables, start, stop):
+        tokens, salt = list(request.all_token_ids), request.cache_salt
+
+        def own(heads):
+            return range(
+                rank * heads // self.ranks, max(rank * heads // self.ranks + 1, (rank + 1) * heads // self.ranks)
+            )
+
+        def state_after(count, layer):
+            conv = torch.cat(
+                [_values(tokens[:count], salt, (layer, i), own(n), 6).view(-1, 3) for i, n in enumerate(SECTIONS)]
+            )
+            return torch.cat([conv.T.flatten(), _values(tokens[:count], salt, layer, own(4), 4).flatten()])
+
+        for group, table in zip(self.groups, tables, strict=True):
+            for name in group.layer_names:
+                page, kind = self.pages[rank][name], self.config.kinds[layer := int(name.split(".")[2])]
+                if kind == "state":
+                    slot = page[table[-1], 0, 0].view(torch.float32)[: len(before := state_after(start, layer))]
+                    assert not start or torch.equal(slot, before), f"{name} has the wrong state after {start} tokens"
+                    slot[:] = state_after(stop, layer)
+                    continue
+                size = self.config.cache_config.block_size
+                for token in range(max(0, start + 1 - WINDOW) if kind == "window" else 0, stop):
+                    block, offset = divmod(table[token // size] * size + token % size, page.shape[2])
+                    values = _values(tokens[: token + 1], salt, layer, own(HEADS), 2 * DIM)
+                    assert token >= start or torch.equal(page[block, :, offset], values), (
+                        f"{name}: token {token} is wrong"
+                    )
+                    if token >= start:
+                        page[block, :, offset] = values
+
+
+class Server:
+    def __init__(self, model, role, kinds=("full",) * 2, ranks=1, block_size=16, policy="fail", extra=None, **cache):
+        transfer = configs.KVTransferConfig(
+            kv_connector="DisaggConnector",
+            kv_connector_module_path="disagg.connectors.vllm",
+            kv_role=role,
+            kv_load_failure_policy=policy,
+            kv_connector_extra_config={"transfer": {"message_size": "4KiB"}} | (extra or {}),
+        )
+        config = configs.VllmConfig(
+            model_config=configs.ModelConfig(str(model), dtype="float32", max_model_len=160, enforce_eager=True),
+            cache_config=configs.CacheConfig(block_size=block_size, enable_prefix_caching="state" not in kinds),
+            scheduler_config=configs.SchedulerConfig(
+                max_model_len=160,
+                is_encoder_decoder=False,
+                max_num_batched_tokens=48,
+                max_num_seqs=8,
+                async_scheduling=False,
+            ),
+            device_config=configs.DeviceConfig("cpu"),
+            kv_transfer_config=transfer,
+        )
+        config.scheduler_config.disable_hybrid_kv_cache_manager = False
+        config.parallel_config.tensor_parallel_size = ranks
+        defaults = {"kinds": kinds, "layout": "LBHNC", "backend": "FLASH_ATTN", "memory": 2**20, "kernel_block": None}
+        vars(config).update(defaults | cache)
+        self.core = EngineCore(config, Executor, False)
+        self.scheduler, self.executor, self.outputs = self.core.scheduler, self.core.model_executor, {}
+
+    def add(self, name, prompt, max_tokens, params, salt=None):
+        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params})
+        hasher = self.core.request_block_hasher
+        self.scheduler.add_request(Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher))
+
+    def step(self):
+        if self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            for batch in self.scheduler.update_from_output(step, self.executor.run(self.scheduler, step)).values():
+                self.outputs |= {output.request_id: output for output in batch.outputs if output.finished}
+
+    def result(self, name):
+        """Its finish reason and its `kv_transfer_params`, once it has them."""
+        return (output := self.outputs.get(name)) and (str(output.finish_reason), output.kv_transfer_params)
+
+    def is_idle(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return not self.scheduler.requests and pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+
+    def close(self):
+        for connector in (self.scheduler.connector, *self.executor.connectors):
+            connector.shutdown()
+
+
+def serve(pipe, *arguments, **options):
+    """A server in a process of its own, which steps between calls."""
+    server = Server(*arguments, **options)
+    while True:
+        if pipe.poll(0.002):
+            method, *values = pipe.recv()
+            pipe.send(getattr(server, method)(*values))
+        server.step()

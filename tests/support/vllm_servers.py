@@ -1,0 +1,106 @@
+"""Real vLLM servers, started as vLLM's own documentation starts them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import torch
+from support.local import free_address
+from support.waiting import eventually
+
+ON_GPU = torch.cuda.is_available()
+SMALL = ["--enforce-eager", "--gpu-memory-utilization=0.15"]
+CONNECTORS = {
+    "disagg": {"kv_connector": "DisaggConnector", "kv_connector_module_path": "disagg.connectors.vllm"},
+    "nixl": {"kv_connector": "NixlConnector"},
+}
+
+
+def can_serve():
+    from vllm.platforms import current_platform
+
+    return ON_GPU or (current_platform.is_cpu() and hasattr(torch.ops._C, "cpu_attn_reshape_and_cache"))
+
+
+class Server:
+    def __init__(self, model, connector=None, role=None, *arguments):
+        host, port = free_address().split(":")
+        command = [
+            sys.executable,
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            str(model),
+            "--host",
+            host,
+            "--port",
+            port,
+        ]
+        command += ["--dtype=float32", "--block-size=32", f"--kv-cache-memory-bytes={2**28}", "--max-model-len=2304"]
+        if connector:
+            command += ["--kv-transfer-config", json.dumps(CONNECTORS[connector] | {"kv_role": role})]
+        environment = {
+            **dict.fromkeys(("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST"), host),
+            **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"), "lo"),
+            **dict.fromkeys(("VLLM_NO_USAGE_STATS", "OMP_NUM_THREADS"), "1"),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": free_address().split(":")[1],
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        }
+        self.log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115 (closed with the server)
+        self.process = psutil.Popen(
+            [*command, *SMALL, *arguments],
+            env=os.environ | environment,
+            stdout=self.log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.http = httpx.Client(base_url=f"http://{host}:{port}", timeout=600, trust_env=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        family = [self.process, *self.process.children(recursive=True)] if self.process.poll() is None else []
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGTERM)
+            psutil.wait_procs(family, 15)
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.log.close()
+
+    def output(self):
+        return Path(self.log.name).read_text(errors="replace")
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.output()[-6000:]
+            with contextlib.suppress(httpx.TransportError):
+                return self.http.get("/health").is_success
+            return time.sleep(0.5)
+
+        eventually(is_ready, 600)
+
+    def complete(self, prompt, max_tokens, **options):
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        return (
+            self.http.post("/v1/completions", json=body | {"return_token_ids": True} | options)
+            .raise_for_status()
+            .json()
+        )
+
+    def prefill(self, prompt):
+        return self.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
+
+    def metric(self, name, label=""):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{") and label in line)
+
+    def cpu_seconds(self):
+        return sum(sum(member.cpu_times()[:2]) for member in [self.process, *self.process.children(recursive=True)])

@@ -1,0 +1,98 @@
+"""Real vLLM servers. These skip unless the installed vLLM can serve on this machine."""
+
+import json
+import time
+
+import httpx
+import pytest
+import torch
+import transformers
+from support.commands import ROOT, run, up, write_config
+from support.local import greedy
+from support.oracle import SMOL, assert_as_generate, prompt_of
+from support.vllm_servers import ON_GPU, SMALL, Server, can_serve
+from support.waiting import eventually
+
+pytestmark = [
+    pytest.mark.skipif(not can_serve(), reason="this vLLM has no kernels for this machine"),
+    pytest.mark.timeout(1200),
+]
+DEVICES = {"devices": "cuda:0" if ON_GPU else "cpu", "cache_size": "256MiB", "threads": 1}
+VLLM = {"engine": "vllm", "block_size": 32, "vllm_args": SMALL, **DEVICES}
+
+
+@pytest.fixture(scope="module")
+def text():
+    return transformers.AutoTokenizer.from_pretrained(SMOL).encode(" ".join((ROOT / "LICENSE").read_text().split()))
+
+
+def assert_pair_equals_one_server(model, prompts, *arguments):
+    """The one server is the prefill server, asked in the ordinary way under another salt."""
+    with (
+        Server(model, "disagg", "kv_producer", *arguments) as prefill,
+        Server(model, "disagg", "kv_consumer", *arguments) as decode,
+    ):
+        prefill.wait_until_ready()
+        decode.wait_until_ready()
+        for prompt in prompts:
+            alone = prefill.complete(prompt, 12, cache_salt="alone", logprobs=0)["choices"][0]
+            paired = decode.complete(prompt, 12, kv_transfer_params=prefill.prefill(prompt), logprobs=0)["choices"][0]
+            assert paired["token_ids"] == alone["token_ids"]
+            assert paired["logprobs"]["token_logprobs"] == pytest.approx(alone["logprobs"]["token_logprobs"], abs=1e-3)
+        eventually(lambda: decode.metric("prompt_tokens_total") == sum(map(len, prompts)))
+        assert decode.metric("prompt_tokens_by_source_total", "local_compute") == len(prompts)
+        for server in (prefill, decode):
+            server.complete([1], 1)  # its gauges move only with a request
+            eventually(lambda server=server: server.metric("kv_cache_usage_perc") == 0)
+
+
+def test_a_pair_behind_a_proxy_equals_one_vllm(text):
+    lengths = (2, 32, 33, 34, 65, 300)
+    assert_pair_equals_one_server(SMOL, [text[40 * i :][:n] for i, n in enumerate(lengths)] + [text[200:560]])
+
+
+def test_a_sliding_window_pair_equals_one_vllm(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    kinds = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
+    config = transformers.AutoConfig.for_model(
+        "gemma3_text",
+        vocab_size=320,
+        head_dim=32,
+        num_hidden_layers=4,
+        sliding_window=40,
+        layer_types=kinds,
+        initializer_range=0.1,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert_pair_equals_one_server(tmp_path, [prompt_of(n) for n in (2, 33, 71, 72, 73, 200)], "--skip-tokenizer-init")
+
+
+@pytest.mark.parametrize("engines", [("reference", "vllm"), ("vllm", "reference"), ("vllm", "vllm")], ids=" to ".join)
+def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, text, engines):
+    prefill, decode = (VLLM if engine == "vllm" else DEVICES for engine in engines)
+    with up(write_config(tmp_path, prefill=prefill, decode=decode)) as (launcher, url):
+        http = httpx.Client(base_url=url, timeout=240, trust_env=False)
+        reports = [
+            assert_as_generate(SMOL, prompt, http.post("/v1/completions", json=greedy(prompt, 8)))
+            for prompt in (text[:2], text[100:133], text[300:400], text[300:450])
+        ]
+        with http.stream("POST", "/v1/completions", json=greedy(text[:50], 500) | {"stream": True}) as abandoned:
+            next(abandoned.iter_lines())
+
+        def in_use():
+            time.sleep(0.2)
+            return [worker["blocks_in_use"] for worker in http.get("/status").json()["workers"]]
+
+        eventually(lambda: in_use() == [0, 0])
+        status, family = http.get("/status").json(), launcher.children(recursive=True)
+    assert {(report["recomputed_tokens"], report["fallback"]) for report in reports} == {(1, None)}
+    assert (reports[-1]["prefill_cached_tokens"], reports[-1]["decode_cached_tokens"]) == (96, 96)
+    assert ([worker["engine"] for worker in status["workers"]], status["handoffs"]["validated"]) == (list(engines), 5)
+    assert not [member for member in family if member.is_running() and member.status() != "zombie"]
+
+
+def test_verify_passes_vllm_pools(tmp_path):
+    result = run("verify", write_config(tmp_path, prefill=VLLM | {"chunk_tokens": 96}, decode=VLLM), "--json")
+    assert json.loads(result.stdout)["passed"], result.stdout
