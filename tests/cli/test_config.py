@@ -56,7 +56,7 @@ def test_a_config_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
         ("gateway:\n  zzz: 1", "2: gateway.zzz: no such key. The keys here are address"),
         ("decode: {workers: 0}", '1: decode.workers: "0" is not allowed. It must be greater than or equal to 1.'),
         ("decode: {workers: true}", "1: decode.workers: true is not a number."),
-        ("decode:\n  devices:\n    - tpu", '2: decode.devices: "tpu" is not'),
+        ("decode:\n  devices:\n    - tpu", '2: decode.devices: "tpu" is not a device'),
         ("transfer: {path: smh}", "1: transfer.path: \"smh\" is not allowed. It must be 'auto', 'shm'"),
         ("gateway: {address: 8000}", '1: gateway.address: "8000" is not an address.'),
         ("model: gpt2", '1: model: it holds "gpt2", but must hold keys. The keys here are name'),

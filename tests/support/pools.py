@@ -37,8 +37,8 @@ def truth(group, spec, tokens):
 class Worker:
     """`order` arranges memory: "layer-major", "block-major", or "transposed" (tokens innermost)."""
 
-    def __init__(self, layout, order="layer-major"):
-        self.layout = layout
+    def __init__(self, layout, order="layer-major", device="cpu"):
+        self.layout, self._device = layout, device
         self.tensors = [{g.name: self._allocate(g, rank, order) for g in layout.groups} for rank in range(layout.ranks)]
         self.pools = [Pool(layout, tensors, rank=rank) for rank, tensors in enumerate(self.tensors)]
 
@@ -52,7 +52,7 @@ class Worker:
             axes = {"layer-major": axes, "block-major": [1, 0, *axes[2:]], "transposed": [0, 1, *axes[:1:-1]]}[order]
             make = allocate if all(shape) else torch.empty  # a stage may have none of the group's layers
             memory = make([shape[axis] for axis in axes], dtype=getattr(torch, spec.dtype)).fill_(UNTOUCHED)
-            tensors[spec.name] = memory.permute(*np.argsort(axes).tolist())
+            tensors[spec.name] = memory.to(self._device).permute(*np.argsort(axes).tolist())
         return tensors
 
     def tables(self, tokens, seed=0):
@@ -90,7 +90,7 @@ class Worker:
 
     def holds_only(self, tables, tokens):
         expected = Worker(self.layout).write(tables, tokens)
-        return all(map(torch.equal, self.all_tensors(), expected.all_tensors()))
+        return all(map(torch.equal, (tensor.cpu() for tensor in self.all_tensors()), expected.all_tensors()))
 
     def is_untouched(self):
         return all((tensor == UNTOUCHED).all() for tensor in self.all_tensors())
