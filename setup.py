@@ -20,6 +20,7 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
             extra_compile_args=["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
             py_limited_api=True,
+            optional=True,  # with no compiler, the ucxx backend serves
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

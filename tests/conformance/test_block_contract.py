@@ -29,7 +29,7 @@ def declared(blocks, cut, skip, write_from=0):
 
 def paired(manifest, source, destination):
     sides = (manifest.route.source, source), (manifest.route.destination, destination)
-    return np.column_stack([manifest.locate(list(side.groups), piece)[0] for side, piece in sides]).tolist()
+    return np.column_stack([manifest.locate(list(side.groups), piece)[:, 1] for side, piece in sides]).tolist()
 
 
 def select(tokens_per_block, prompt_len, window, skip_tokens, table):
@@ -41,7 +41,7 @@ def select(tokens_per_block, prompt_len, window, skip_tokens, table):
 
 def align(tokens_per_block, src, dst, src_start, dst_start):
     spans = Span(np.array(src), tokens_per_block, src_start), Span(np.array(dst), tokens_per_block, dst_start)
-    shared = np.array(spans[0].overlap(spans[1])[::tokens_per_block], np.int64)
+    shared = spans[0].overlap(spans[1])[::tokens_per_block]
     return {"pairs": np.column_stack([span.locate(shared)[0] for span in spans]).tolist()}
 
 
@@ -60,10 +60,14 @@ def chunks(tokens_per_block, prompt_len, window, dst_skip_tokens, src_table, dst
     destination = dataclasses.replace(declared(dst_blocks, prompt_len, dst_skip_tokens), content=source.content)
     validate(route := Route(side, side), prompt_len, source, destination)
     manifest, watermark, per_chunk = Manifest(route, destination), Watermark(prompt_len), []
+
+    def ready():
+        return manifest.group_bytes(route.lanes[0], watermark.computed)[0] // side.block_bytes(side.groups[0])
+
     for number, end in enumerate(chunk_ends, 1):
-        sent = manifest.ready_units(watermark.computed)
+        sent = ready()
         watermark.advance(end, last=number == len(chunk_ends))
-        per_chunk.append(paired(manifest, source, destination)[sent : manifest.ready_units(watermark.computed)])
+        per_chunk.append(paired(manifest, source, destination)[sent : ready()])
     return {"pairs_per_chunk": per_chunk}
 
 

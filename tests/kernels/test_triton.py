@@ -33,7 +33,7 @@ def test_the_checksum_equals_the_hosts(length):
     ids=str,
 )
 def test_a_handoff_through_the_kernels_is_exact(agent, monkeypatch, source, destination):
-    monkeypatch.setattr(fabric, "kernels_for", TritonKernels)
+    monkeypatch.setattr(fabric, "kernels_for", lambda device, _: TritonKernels(device))
     lock, sides = threading.Lock(), []
     for name in ("copy", "checksum"):  # the interpreter runs one kernel at a time
         monkeypatch.setattr(TritonKernels, name, locked(lock, getattr(TritonKernels, name)))

@@ -3,6 +3,7 @@
 import torch
 
 from disagg.cache import kda, kda_triton
+from disagg.transport import library
 from disagg.transport.kernels import HostKernels
 from disagg.transport.triton_kernels import TritonKernels
 
@@ -13,7 +14,7 @@ def assert_checksums_agree(device, length):
     for start in (0, 2**35 + 8):
         result = kernels.checksum(there.data_ptr(), start, length)
         kernels.finish()
-        assert result() == HostKernels().checksum(data.data_ptr(), start, length)()
+        assert result() == HostKernels(library.loop()).checksum(data.data_ptr(), start, length)()
 
 
 def assert_verify_agrees(device, dim, columns, drafts, dtype):

@@ -1,6 +1,7 @@
 """Real vLLM servers, started as vLLM's own documentation starts them."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -25,9 +26,7 @@ CONNECTORS = {
 
 
 def can_serve():
-    from vllm.platforms import current_platform
-
-    return ON_GPU or (current_platform.is_cpu() and hasattr(torch.ops._C, "cpu_attn_reshape_and_cache"))
+    return ON_GPU or "cpu" in importlib.metadata.version("vllm")
 
 
 class Server:

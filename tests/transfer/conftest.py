@@ -37,11 +37,12 @@ def make_rig(agent):
     return lambda **options: Rig(agent, **options)
 
 
-@pytest.fixture(params=["mapped", "shm", "tcp", "staged"])
+@pytest.fixture(params=["mapped", "shm", "tcp", "staged", "ucxx"])
 def way(request):
     """The settings for each way that bytes can move."""
     path, staging = "tcp" if request.param == "tcp" else "shm", "always" if request.param == "staged" else "auto"
-    return {"path": path, "map_pools": request.param == "mapped", "staging": staging}
+    backend = "ucxx" if request.param == "ucxx" else "native"
+    return {"path": path, "map_pools": request.param == "mapped", "staging": staging, "backend": backend}
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_a_source_is_reached_at_the_host_that_it_advertises(make_rig):
 def test_the_ucx_library_is_the_one_named(found, tmp_path):
     prefix = str(Path(libucx.__file__).parent if found else tmp_path)
     program = (
-        "import sys; from disagg.transport import library as l; print(l.load(sys.argv[1]), l.native.EVENT_READ > 0)"
+        "import sys; from disagg.transport import library as l; print(l.load(sys.argv[1]), l.loop().EVENT_READ > 0)"
     )
     result = subprocess.run([sys.executable, "-c", program, prefix], capture_output=True, text=True)
     assert result.stdout.split() == [prefix, "True"] if found else "transfer.ucx_library: " in result.stderr

@@ -13,6 +13,7 @@ from disagg import ContractError, HandoffError, Slice, Violation
 from disagg.contract.route import Route
 from disagg.transfer import send as send_module
 from disagg.transport.channel import Channel, Region
+from disagg.transport.staged_channel import StagedChannel
 
 
 def assert_refused(receive, violation, *values):
@@ -82,11 +83,10 @@ def test_a_sender_that_seals_less_than_the_manifest(rig, way, monkeypatch, units
     """Its manifest digest is right, and so is its checksum of what it did send."""
     if way["map_pools"] and units.start:  # a copy has no messages to be short
         arrives = 456
-    send = Channel.send
+    kind = StagedChannel if rig.sender._peers._fabric.stager else Channel
+    send = kind.send
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Channel, "send", lambda c, s, region, *a: send(c, s, Region(region.runs, region.units[units]), *a)
-        )
+        patch.setattr(kind, "send", lambda c, s, region, *a: send(c, s, Region(region.runs, region.units[units]), *a))
         rig.send()
         assert_refused(rig.receive(), Violation.SHORT_TRANSFER, arrives, 16384 + 456)
     rig.assert_next_handoff_works()

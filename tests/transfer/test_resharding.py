@@ -99,7 +99,7 @@ def test_every_destination_byte_is_written_once_and_no_other_is_touched(source, 
             byte_addresses(Lowering(pool._memory, route, lane, writer._memory.orders).region(manifest, piece))
             for pool, piece in ((reader, case.offered), (writer, case.wanted))
         )
-        assert len(writes) == manifest.group_bytes(lane).sum()
+        assert len(writes) == sum(manifest.group_bytes(lane))
         for read, write in zip(reads, writes, strict=True):
             ctypes.memmove(write, read, 1)
         written += writes

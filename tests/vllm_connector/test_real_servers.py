@@ -51,12 +51,12 @@ def test_a_pair_behind_a_proxy_equals_one_vllm(text):
     assert_pair_equals_one_server(SMOL, [text[40 * i :][:n] for i, n in enumerate(lengths)] + [text[200:560]])
 
 
-def test_a_sliding_window_pair_equals_one_vllm(tmp_path):
+def test_a_sliding_window_pair_equals_one_vllm(tmp_path, random_model):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     kinds = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
     config = transformers.AutoConfig.for_model(
         "gemma3_text",
-        vocab_size=320,
+        vocab_size=257,
         head_dim=32,
         num_hidden_layers=4,
         sliding_window=40,
@@ -64,9 +64,10 @@ def test_a_sliding_window_pair_equals_one_vllm(tmp_path):
         initializer_range=0.1,
         **sizes,
     )
+    transformers.AutoTokenizer.from_pretrained(random_model("llama")).save_pretrained(tmp_path)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    assert_pair_equals_one_server(tmp_path, [prompt_of(n) for n in (2, 33, 71, 72, 73, 200)], "--skip-tokenizer-init")
+    assert_pair_equals_one_server(tmp_path, [prompt_of(n) for n in (2, 33, 71, 72, 73, 200)])
 
 
 @pytest.mark.parametrize("engines", [("reference", "vllm"), ("vllm", "reference"), ("vllm", "vllm")], ids=" to ".join)

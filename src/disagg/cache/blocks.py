@@ -1,8 +1,11 @@
 """Who holds each block of one group, what it holds, and which blocks are kept for their content."""
 
+import bisect
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Stamp(NamedTuple):
@@ -21,12 +24,12 @@ class Blocks:
         self.stamps: list[Stamp | None] = [None] * count
         self.published: dict[bytes, int] = {}  # by content
         self._holders = [0] * count
-        self._free = list(reversed(range(count)))
+        self._is_free, self._free_count = np.ones(count, bool), count
         self._cached: OrderedDict[int, bytes] = OrderedDict()  # the next to be evicted comes first
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return self._free_count + len(self._cached)
 
     @property
     def in_use(self) -> int:
@@ -40,12 +43,23 @@ class Blocks:
         """How many fewer blocks are available once these published ones are held."""
         return sum(block in self._cached for block in shared)
 
-    def take(self) -> int:
-        if not self._free:
+    def take(self, count: int) -> list[int]:
+        """In as few runs as there can be, since adjacent blocks travel as one piece. Small holes are used first."""
+        while self._free_count < count:
             self.evict(next(iter(self._cached.values())))
-        block = self._free.pop()
-        self._holders[block] = 1
-        return block
+        taken: list[int] = []
+        if count:
+            starts, stops = np.flatnonzero(np.diff(self._is_free, prepend=False, append=False)).reshape(-1, 2).T
+            order = np.argsort(stops - starts, kind="stable")
+            starts, lengths = starts[order].tolist(), (stops - starts)[order].tolist()
+            while lacking := count - len(taken):
+                run = min(bisect.bisect_left(lengths, lacking), len(lengths) - 1)
+                start = starts.pop(run)
+                taken += range(start, start + min(lacking, lengths.pop(run)))
+        self._mark(taken, free=False)
+        for block in taken:
+            self._holders[block] = 1
+        return taken
 
     def share(self, block: int) -> None:
         self._cached.pop(block, None)
@@ -60,7 +74,7 @@ class Blocks:
     def give_back(self, blocks: Sequence[int]) -> list[int]:
         """Returns those that have become free. A prefix's end is evicted before its start."""
         freed = []
-        for block in reversed(blocks):  # which also has free blocks taken again in the same order
+        for block in reversed(blocks):
             if not self._holders[block]:
                 raise RuntimeError(f"block {block} was freed twice")
             self._holders[block] -= 1
@@ -72,7 +86,7 @@ class Blocks:
             else:
                 self.stamps[block] = None
                 freed.append(block)
-        self._free += freed
+        self._mark(freed, free=True)
         return freed
 
     def evict(self, content: bytes) -> None:
@@ -80,12 +94,16 @@ class Blocks:
         if (block := self.published.get(content, -1)) in self._cached:
             del self.published[content], self._cached[block]
             self.stamps[block] = None
-            self._free.append(block)
+            self._mark([block], free=True)
 
     def audit(self, held: Iterable[int]) -> None:
         """Raise unless every block is free, cached or in `held`, and only published ones are in it twice."""
         holders, published = Counter(held), set(self.published.values())
-        if sorted([*holders, *self._free, *self._cached]) != list(range(self.count)) or any(
+        if sorted([*holders, *np.flatnonzero(self._is_free).tolist(), *self._cached]) != list(range(self.count)) or any(
             count != self._holders[block] or (count > 1 and block not in published) for block, count in holders.items()
         ):
             raise RuntimeError("a block has leaked, or has two owners")
+
+    def _mark(self, blocks: list[int], *, free: bool) -> None:
+        self._is_free[blocks] = free
+        self._free_count += len(blocks) if free else -len(blocks)

@@ -114,7 +114,8 @@ class PagedCache:
         for name, pool in self.blocks.items():
             for block in shared[name].values():  # first, so that taking cannot evict them
                 pool.share(block)
-            placed, ids = {ordinal: pool.take() for ordinal in lacking[name]}, table.blocks.setdefault(name, [])
+            placed = dict(zip(lacking[name], pool.take(len(lacking[name])), strict=True))
+            ids = table.blocks.setdefault(name, [])
             if placed:
                 self._contents.recycle(name, list(placed.values()))
             if name not in self._states:
@@ -134,7 +135,7 @@ class PagedCache:
             if previous > max(table.marks):  # of what it generates, a request keeps only the latest
                 pool.evict(table.stamp_at(tokens, previous, self.block_size).content)
             if stamp.content not in pool.published and pool.available:
-                self._contents.copy_state(name, table.blocks[name][0], slot := pool.take(), position)
+                self._contents.copy_state(name, table.blocks[name][0], slot := pool.take(1)[0], position)
                 pool.stamp(slot, stamp, final=True)
                 pool.give_back([slot])
 

@@ -1,12 +1,13 @@
 """The tensors behind one rank's blocks."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import xxhash
 
 from disagg.cache.replay import ReplayCaches
-from disagg.contract.layout import Group, Layout, TensorSpec
+from disagg.contract.layout import Group, Layout
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
@@ -22,14 +23,20 @@ class Storage:
     """With `poison`, blocks are filled with NaN as they change hands, so that a stale read shows in the logits."""
 
     def __init__(self, layout: Layout, rank: int = 0, *, poison: bool = False, allocate: Allocate = _ON_HOST) -> None:
-        def tensor(group: Group, spec: TensorSpec) -> torch.Tensor:
-            blocks = (group.blocks,) if group.is_state else (group.blocks, group.block_size)
-            shape = len(group.layers), *blocks, len(layout.heads_of(spec, rank)), *spec.axes.values()
-            return allocate(shape, getattr(torch, spec.dtype))
+        def tensors(group: Group) -> dict[str, torch.Tensor]:
+            within = [] if group.is_state else [group.block_size]
+            shapes = {s.name: (*within, len(layout.heads_of(s, rank)), *s.axes.values()) for s in group.tensors}
+            layers, dtypes = len(group.layers), {spec.name: getattr(torch, spec.dtype) for spec in group.tensors}
+            if group.is_state:
+                return {name: allocate((layers, group.blocks, *shapes[name]), dtypes[name]) for name in shapes}
+            # Block-major, so that a block is one piece to a handoff, and adjacent blocks are too.
+            sizes = [math.prod(shape) for shape in shapes.values()]
+            parts = allocate((group.blocks, layers, sum(sizes)), *set(dtypes.values())).transpose(0, 1).split(sizes, 2)
+            return {name: part.unflatten(2, shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
         self.layout, self._poison = layout, poison
         # [layer, block, token, head, ...], or [layer, slot, head, ...]
-        self.tensors = {g.name: {spec.name: tensor(g, spec) for spec in g.tensors} for g in layout.groups}
+        self.tensors = {group.name: tensors(group) for group in layout.groups}
         self.replay: dict[str, ReplayCaches] = {}  # by group
 
     def enable_replay(self, group: str, requests: int, drafts: int) -> None:

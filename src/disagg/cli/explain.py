@@ -74,7 +74,7 @@ def _blocks(group: Group, needed: range, cut: int, reserved: int) -> Json:
 
 
 def _describe_lane(manifest: Manifest, lane: Lane, message_size: int) -> Json:
-    layout, sizes = manifest.route.destination, manifest.group_bytes(lane).tolist()
+    layout, sizes = manifest.route.destination, manifest.group_bytes(lane)
     return {
         "prefill_rank": lane.source_rank,
         "decode_rank": lane.destination_rank,

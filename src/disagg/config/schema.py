@@ -124,6 +124,8 @@ class TransferConfig(Section):
     """Whether to check the bytes end to end. They are checked if either side asks."""
     map_pools: bool = True
     """Whether, over `shm`, decode maps prefill's pool read-only and copies from it. Both sides must allow it."""
+    backend: Annotated[Literal["auto", "native", "ucxx"], AnyCase] = "auto"
+    """`auto` takes the compiled data loop, or if that is absent the slower ucxx one, with a notice."""
     staging: Annotated[Literal["auto", "always"], AnyCase] = "auto"
     """`auto` sends through the staging ring from GPUs and with `path: rdma`. `always` does so from any memory."""
     staging_size: Size = 64 * 2**20

@@ -9,6 +9,8 @@ The manifest follows from the two layouts and the destination's slice alone. Eac
 they compare digests before anything moves.
 """
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,47 +30,50 @@ def needed_tokens(route: Route, group: Group, destination: Slice) -> range:
 
 
 class Manifest:
-    """The arrays have an entry for each unit, in wire order."""
+    """Sizes come from arithmetic on ranges. Only `locate` makes an entry for each unit."""
 
     def __init__(self, route: Route, destination: Slice) -> None:
         self.route, self.cut = route, destination.cut
-        groups = route.destination.groups
-        self._needed = [range(1) if g.is_state else needed_tokens(route, g, destination) for g in groups]
-        group = np.repeat(np.arange(len(groups)), [len(tokens) for tokens in self._needed])
-        token = np.concatenate([np.arange(tokens.start, tokens.stop, tokens.step) for tokens in self._needed])
-        end = token + np.array([route.unit(g.name) or np.iinfo(np.int32).max for g in groups])[group]
-        order = np.argsort(end, kind="stable")
+        self._groups = route.destination.groups
+        self._needed = [range(1) if g.is_state else needed_tokens(route, g, destination) for g in self._groups]
 
-        self.group: Ints = group[order]  # an index into the destination layout's groups
-        self.token: Ints = token[order]
-        self.ready_at: Ints = np.minimum(end[order], self.cut)  # tokens that must be computed before it is read
+    def group_bytes(self, lane: Lane, computed: int | None = None) -> list[int]:
+        """The bytes of each group that a lane carries: in all, or that are final once `computed` tokens are.
 
-    def ready_units(self, computed: int) -> int:
-        """How many units are final once `computed` tokens are. A half-computed unit waits, so none is sent twice."""
-        return int(np.searchsorted(self.ready_at, computed, side="right"))
-
-    def group_bytes(self, lane: Lane, computed: int | None = None) -> Ints:
-        """The bytes of each group that a lane carries: in all, or ready once `computed` tokens are."""
-        groups = self.route.destination.groups
-        units = self.group if computed is None else self.group[: self.ready_units(computed)]
-        sizes = np.array([self.route.unit_bytes(lane, group.name) for group in groups], np.int64)
-        return np.bincount(units, minlength=len(groups)) * sizes
+        A half-computed unit waits, so none is sent twice.
+        """
+        counts = list(map(len, self._needed))
+        if computed is not None and computed < self.cut:
+            counts = [
+                0 if group.is_state else max(0, (computed - tokens.start) // tokens.step)
+                for group, tokens in zip(self._groups, self._needed, strict=True)
+            ]
+        return list(map(operator.mul, counts, lane.unit_bytes or [0] * len(counts)))
 
     def digest(self, lane: Lane) -> bytes:
         needed = [(tokens.start, tokens.stop, tokens.step) for tokens in self._needed]
-        boxes = [(box.group, box.tensor, box.layers, box.heads.start, box.heads.stop) for box in lane.boxes]
-        return xxhash.xxh3_128_digest(repr((lane.source_rank, lane.destination_rank, needed, boxes)).encode())
+        return xxhash.xxh3_128_digest(lane.digest + repr(needed).encode())
 
-    def locate(self, groups: list[Group], piece: Slice) -> tuple[Ints, Ints]:
-        """Each unit's block on one side, and its first token's place there. `groups` are in the destination's order."""
-        block, offset = np.zeros((2, len(self.token)), np.int64)
-        for index, group in enumerate(groups):
-            mine = self.group == index
-            if group.is_state:
-                block[mine] = piece.blocks[group.name]
-            else:
-                block[mine], offset[mine] = piece.span(group).locate(self.token[mine])
-        return block, offset
+    def locate(self, groups: Sequence[Group], piece: Slice) -> Ints:
+        """A row for each unit, in wire order: its group's index, its block on one side, and its place in that.
+
+        `groups` are that side's, in the destination's order.
+        """
+        rows, ends = np.zeros((sum(map(len, self._needed)), 3), np.int64), []
+        stop = 0
+        for index, (group, tokens) in enumerate(zip(groups, self._needed, strict=True)):
+            mine = rows[stop : (stop := stop + len(tokens))]
+            mine[:, 0] = index
+            mine[:, 1], mine[:, 2] = (
+                (piece.blocks[group.name], 0) if group.is_state else piece.span(group).locate(tokens)
+            )
+            ends.append(range(2**62, 2**62 + 1) if group.is_state else tokens)
+        if all(group.is_state for group in groups[1:]):  # they are in order already
+            return rows
+        finished_at = np.concatenate(
+            [np.arange(tokens.start, tokens.stop, tokens.step) + tokens.step for tokens in ends]
+        )
+        return rows[np.argsort(finished_at, kind="stable")]
 
 
 @dataclass

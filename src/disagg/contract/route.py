@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+import xxhash
+
 from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.errors import ContractError, Violation
 
@@ -27,6 +29,12 @@ class Lane:
     source_rank: int
     destination_rank: int
     boxes: tuple[Box, ...]
+    unit_bytes: tuple[int, ...] = ()  # of each of the destination's groups: for one unit of tokens, or for the slot
+
+    @cached_property
+    def digest(self) -> bytes:
+        boxes = [(box.group, box.tensor, box.layers, box.heads.start, box.heads.stop) for box in self.boxes]
+        return xxhash.xxh3_128_digest(repr((self.source_rank, self.destination_rank, boxes)).encode())
 
 
 class Route:
@@ -39,12 +47,6 @@ class Route:
     def unit(self, group: str) -> int:
         """The most tokens that always lie within one block on both sides. 0 for state."""
         return math.gcd(self.source.group(group).block_size, self.destination.group(group).block_size)
-
-    def unit_bytes(self, lane: Lane, group: str) -> int:
-        """What a lane carries for one unit of tokens, or for the slot of a state group."""
-        tensor = self.destination.group(group).tensor
-        boxes = (box for box in lane.boxes if box.group == group)
-        return (self.unit(group) or 1) * sum(len(b.layers) * len(b.heads) * tensor(b.tensor).head_bytes for b in boxes)
 
     @cached_property
     def lanes(self) -> tuple[Lane, ...]:
@@ -62,7 +64,16 @@ class Route:
             boxes[idle, idle % destination.ranks] = []
         for idle in set(range(destination.ranks)) - {reader for _, reader in boxes}:
             boxes[idle % source.ranks, idle] = []
-        return tuple(Lane(*ranks, tuple(boxes[ranks])) for ranks in sorted(boxes))
+        return tuple(Lane(*ranks, tuple(boxes[ranks]), self._unit_bytes(boxes[ranks])) for ranks in sorted(boxes))
+
+    def _unit_bytes(self, boxes: list[Box]) -> tuple[int, ...]:
+        return tuple(
+            (self.unit(group.name) or 1)
+            * sum(
+                len(b.layers) * len(b.heads) * group.tensor(b.tensor).head_bytes for b in boxes if b.group == group.name
+            )
+            for group in self.destination.groups
+        )
 
     def _writers(self, held: TensorSpec, wanted: TensorSpec, rank: int) -> list[tuple[int, range]]:
         """The source tensor-parallel rank that supplies each run of a destination rank's heads."""

@@ -41,12 +41,15 @@ class Span:
     def overlap(self, other: "Span") -> range:
         return range(max(self.start, other.start), min(self.tokens.stop, other.tokens.stop))
 
-    def locate(self, tokens: Ints) -> tuple[Ints, Ints]:
+    def locate(self, tokens: range) -> tuple[Ints, Ints | int]:
         """The block of each token, and its place within that block."""
-        index, offset = np.divmod(tokens - self.start, self.block_size)
-        if len(index) and (index.min() < 0 or index.max() >= len(self.blocks)):
-            raise IndexError(f"tokens {tokens.min()} to {tokens.max()} are not all within {self.tokens}")
-        return self.blocks[index], offset
+        if tokens and not (tokens[0] in self.tokens and tokens[-1] in self.tokens):
+            raise IndexError(f"{tokens} is not within {self.tokens}")
+        if tokens.step == self.block_size:
+            first, offset = divmod(tokens.start - self.start, self.block_size)
+            return self.blocks[first:][: len(tokens)], offset
+        index, offsets = np.divmod(np.arange(tokens.start, tokens.stop, tokens.step) - self.start, self.block_size)
+        return self.blocks[index], offsets
 
 
 @dataclass(frozen=True, eq=False)

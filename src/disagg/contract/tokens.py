@@ -3,12 +3,15 @@
 They are cryptographic because a client chooses the tokens, and a collision would decode from another client's blocks.
 """
 
+import functools
 import hashlib
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 
 
+@functools.lru_cache(maxsize=256)
 def root_hash(salt: str = "", lora: str = "") -> bytes:
     """The hash of no tokens. Chains with another salt or LoRA adapter never meet this one."""
     parts = (hashlib.sha256(part.encode(errors="surrogatepass")).digest() for part in (salt, lora))
@@ -17,7 +20,9 @@ def root_hash(salt: str = "", lora: str = "") -> bytes:
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """The hash of `tokens`, following those that `parent` stands for."""
-    return hashlib.sha256(parent + np.asarray(tokens, "<u4").tobytes()).digest()
+    is_list = isinstance(tokens, list)  # which struct packs in half the time
+    packed = struct.pack(f"<{len(tokens)}I", *tokens) if is_list else np.asarray(tokens, "<u4").tobytes()
+    return hashlib.sha256(parent + packed).digest()
 
 
 def block_hashes(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:

@@ -3,10 +3,9 @@
 All are stateless and linear in blocks, so the coordinator and both workers can afford to run them on every handoff.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 from disagg.contract.layout import Group, Layout
 from disagg.contract.manifest import needed_tokens
@@ -15,15 +14,12 @@ from disagg.contract.slices import Slice
 from disagg.errors import ContractError, Violation
 
 
-@dataclass(frozen=True)
 class Side:
-    name: str  # "source" or "destination"
-    layout: Layout
-    piece: Slice
-
-    def lists(self) -> list[tuple[str, Group]]:
-        """Each group, with the name that errors give its list."""
-        return [(f"the {self.name}'s {group.name} list", group) for group in self.layout.groups]
+    def __init__(self, name: str, layout: Layout, piece: Slice) -> None:
+        self.name, self.layout, self.piece = name, layout, piece  # the name is "source" or "destination"
+        self.lists = [(f"the {name}'s {group.name} list", group) for group in layout.groups]  # as errors name them
+        # Plain lists, because numpy costs more than it saves on short ones, and gives up the GIL on long ones.
+        self.ids: dict[str, list[int]] = {group: blocks.tolist() for group, blocks in piece.blocks.items()}
 
 
 @dataclass(frozen=True)
@@ -104,7 +100,7 @@ def _check_end(cut: int, side: Side) -> None:
 
 
 def _check_seeds(cut: int, side: Side) -> None:
-    for field, group in side.lists():
+    for field, group in side.lists:
         if group.is_state:
             if (count := len(side.piece.blocks.get(group.name, ()))) != 1:
                 violation = Violation.LIST_TOO_LONG if count else Violation.SEED_MISSING
@@ -113,31 +109,28 @@ def _check_seeds(cut: int, side: Side) -> None:
 
 
 def _check_ids(cut: int, side: Side) -> None:
-    for field, group in side.lists():
-        blocks = side.piece.blocks[group.name]
-        if len(outside := blocks[(blocks < 0) | (blocks >= group.blocks)]):
-            raise ContractError(
-                Violation.BAD_BLOCK_ID, f"an id in {field}", outside[0], f"from 0 to {group.blocks - 1}"
-            )
+    for field, group in side.lists:
+        if (ids := side.ids[group.name]) and not 0 <= min(ids) <= max(ids) < group.blocks:
+            outside = next(block for block in ids if not 0 <= block < group.blocks)
+            raise ContractError(Violation.BAD_BLOCK_ID, f"an id in {field}", outside, f"from 0 to {group.blocks - 1}")
 
 
 def _check_duplicates(cut: int, side: Side) -> None:
-    for field, group in side.lists():
-        ordered = np.sort(side.piece.blocks[group.name])
-        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-            count = np.count_nonzero(ordered == repeated[0])
-            raise ContractError(Violation.DUPLICATE_BLOCK, f"the count of block {repeated[0]} in {field}", count, 1)
+    for field, group in side.lists:
+        if len(set(ids := side.ids[group.name])) < len(ids):
+            block, count = Counter(ids).most_common(1)[0]
+            raise ContractError(Violation.DUPLICATE_BLOCK, f"the count of block {block} in {field}", count, 1)
 
 
 def _check_lengths(cut: int, side: Side) -> None:
-    for field, group in side.lists():
+    for field, group in side.lists:
         if not group.is_state and (length := len(side.piece.blocks[group.name])) > group.blocks_for(cut):
             wanted = f"at most {group.blocks_for(cut)}, for a cut at {cut}"
             raise ContractError(Violation.LIST_TOO_LONG, f"the length of {field}", length, wanted)
 
 
 def _check_starts(cut: int, side: Side) -> None:
-    for field, group in side.lists():
+    for field, group in side.lists:
         if not group.is_state:
             start, skip = side.piece.span(group).start, side.piece.skip
             if start != (expected := group.first_ordinal(cut, skip) * group.block_size):

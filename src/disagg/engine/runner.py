@@ -37,7 +37,7 @@ class Row:
 
 @dataclass(frozen=True)
 class _Addresses:
-    """Where one group's tokens lie, as `block * block_size + offset`."""
+    """Where one group's tokens lie. `write` and `read` have a leading axis of two: the block, and the place in it."""
 
     real: torch.Tensor  # which of all rows' new tokens are not padding, and so are written
     write: torch.Tensor  # [real token]
@@ -52,18 +52,17 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
         """Takes [row, head, new token, dim], and returns [row, head, context token, dim]."""
-        read, contexts = self._addresses.read, []
+        contexts = []
         for pool, new in zip(self._pools, (keys, values), strict=True):
-            tokens = pool.flatten(0, 1)
-            tokens[self._addresses.write] = new.transpose(1, 2).flatten(0, 1)[self._addresses.real]
-            contexts.append(tokens.index_select(0, read.flatten()).unflatten(0, read.shape).transpose(1, 2))
+            pool[tuple(self._addresses.write)] = new.transpose(1, 2).flatten(0, 1)[self._addresses.real]
+            contexts.append(pool[tuple(self._addresses.read)].transpose(1, 2))
         return tuple(contexts)
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
-        return self._addresses.read.shape[1], 0
+        return self._addresses.read.shape[2], 0
 
     def get_seq_length(self) -> int:
-        return self._addresses.read.shape[1] - self._addresses.mask.shape[2]
+        return self._addresses.read.shape[2] - self._addresses.mask.shape[2]
 
     def get_max_length(self) -> int:
         return -1
@@ -124,7 +123,7 @@ class Runner:
 
     def _address(self, group: Group, blocks: torch.Tensor, positions: torch.Tensor, real: torch.Tensor) -> _Addresses:
         def locate(tokens: torch.Tensor) -> torch.Tensor:
-            return blocks.gather(1, tokens // group.block_size) * group.block_size + tokens % group.block_size
+            return torch.stack([blocks.gather(1, tokens // group.block_size), tokens % group.block_size])
 
         window, last = group.window or 2**31, positions[:, -1:]
         oldest = (positions[:, :1] + 1 - window).clamp(min=0)
@@ -133,7 +132,12 @@ class Runner:
         hidden = (age < 0) | (age >= window)
         mask = torch.zeros(hidden.shape, dtype=self.model.dtype).masked_fill(hidden, torch.finfo(self.model.dtype).min)
         # A short row is padded with its own last token, because a mask does not hide NaN in unwritten memory.
-        tensors = real.flatten().nonzero()[:, 0], locate(positions)[real], locate(context.minimum(last)), mask[:, None]
+        tensors = (
+            real.flatten().nonzero()[:, 0],
+            locate(positions)[:, real],
+            locate(context.minimum(last)),
+            mask[:, None],
+        )
         return _Addresses(*(tensor.to(self.model.device) for tensor in tensors))
 
 

@@ -1,6 +1,7 @@
 """What sending and receiving share: a walk through the state table that ends in one result."""
 
 import asyncio
+import itertools
 import logging
 import threading
 from abc import ABC, abstractmethod
@@ -39,8 +40,8 @@ class Receipt:
         for link in links:
             sizes = manifest.group_bytes(link.lane)
             paths.add(link.path.result())
-            total, state = total + int(sizes.sum()), state + int(sizes[is_state].sum())
-            messages += -(-int(sizes.sum()) // link.framing.message_size)
+            total, state = total + sum(sizes), state + sum(itertools.compress(sizes, is_state))
+            messages += -(-sum(sizes) // link.framing.message_size)
         mapped = all(link.channel.mapped for link in links)
         return cls("+".join(sorted(paths)), total - state, state, messages, waited, max(0.0, elapsed), mapped)
 

@@ -19,11 +19,13 @@ class Lowering:
             for group in self._groups
         ]
         self._runs = np.concatenate(tables).astype(np.uint64)
-        self._counts = np.array([len(table) for table in tables])
-        self._firsts = np.cumsum(self._counts) - self._counts
+        counts = [len(table) for table in tables]
+        self._first_runs = np.array([[sum(counts[:index]), count] for index, count in enumerate(counts)], np.uint64)
 
     def region(self, manifest: Manifest, piece: Slice) -> Region:
         """`piece` is this side's slice, and must have been validated: its ids become addresses."""
-        block, offset = manifest.locate(self._groups, piece)
-        units = np.column_stack([self._firsts[manifest.group], self._counts[manifest.group], block, offset])
-        return Region(self._runs, units.astype(np.uint64))
+        rows = manifest.locate(self._groups, piece)
+        units = np.empty((len(rows), 4), np.uint64)
+        units[:, :2] = self._first_runs if len(self._groups) == 1 else self._first_runs[rows[:, 0]]
+        units[:, 2:] = rows[:, 1:]
+        return Region(self._runs, units)

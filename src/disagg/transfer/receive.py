@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-import numpy as np
-
 from disagg import wire
 from disagg.contract.layout import Layout
 from disagg.contract.manifest import Manifest
@@ -24,20 +22,20 @@ class Claims:
     """The blocks that live receives may write, so that no two are given the same."""
 
     def __init__(self, layout: Layout) -> None:
-        self._taken = {group.name: np.zeros(group.blocks, bool) for group in layout.groups}
+        self._taken: dict[str, set[int]] = {group.name: set() for group in layout.groups}
 
-    def take(self, piece: Slice) -> None:
-        for group, blocks in piece.blocks.items():
-            if len(taken := blocks[self._taken[group][blocks]]):
+    def take(self, ids: dict[str, list[int]]) -> None:
+        for group, blocks in ids.items():
+            for block in self._taken[group].intersection(blocks):
                 raise ContractError(
-                    Violation.DUPLICATE_BLOCK, f"the count of handoffs into {group} block {taken[0]}", 2, 1
+                    Violation.DUPLICATE_BLOCK, f"the count of handoffs into {group} block {block}", 2, 1
                 )
-        for group, blocks in piece.blocks.items():
-            self._taken[group][blocks] = True
+        for group, blocks in ids.items():
+            self._taken[group].update(blocks)
 
-    def release(self, piece: Slice) -> None:
-        for group, blocks in piece.blocks.items():
-            self._taken[group][blocks] = False
+    def release(self, ids: dict[str, list[int]]) -> None:
+        for group, blocks in ids.items():
+            self._taken[group].difference_update(blocks)
 
 
 class Receive(Handoff):
@@ -61,10 +59,10 @@ class Receive(Handoff):
 
     def _start(self, claims: Claims, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
         with self._failing():
-            check_sides(self.ticket.cut, Side("destination", self._memory.layout, self._piece))
+            check_sides(self.ticket.cut, side := Side("destination", self._memory.layout, self._piece))
             self._memory.check_destination(self._piece)
-            claims.take(self._piece)
-            self.add_done_callback(lambda _: claims.release(self._piece))
+            claims.take(side.ids)
+            self.add_done_callback(lambda _: claims.release(side.ids))
 
         def dial_writers(first: list[Link]) -> None:
             route = first[0].route
@@ -118,7 +116,7 @@ class Receive(Handoff):
         self._abort_if_fenced()
 
     def _size(self, stream: Stream) -> int:
-        return int(self._manifest.group_bytes(stream.link.lane).sum())
+        return sum(self._manifest.group_bytes(stream.link.lane))
 
     def _commit(self) -> None:
         self._move(Event.LAND)

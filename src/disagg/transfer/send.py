@@ -119,7 +119,7 @@ class Send(Handoff):
                         stream.link.send(stream, self._manifest, self._piece, self._ready(stream), self._mark)
 
     def _ready(self, stream: Stream) -> int:
-        return int(self._manifest.group_bytes(stream.link.lane, self._watermark.computed).sum())
+        return sum(self._manifest.group_bytes(stream.link.lane, self._watermark.computed))
 
     def _on_read(self, stream: Stream, size: int, checksum: int) -> None:
         self._read[stream] = size, checksum

@@ -6,17 +6,13 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from disagg.errors import PeerLostError
-from disagg.transport.library import native
 from disagg.transport.segments import Mapping
-
-if TYPE_CHECKING:
-    from disagg.transport._native import Context
 
 log = logging.getLogger(__name__)
 Table = NDArray[np.uint64]
@@ -42,6 +38,14 @@ class Framing:
     message_size: int
     in_flight: int
     checksum: bool
+
+
+@dataclass(frozen=True)
+class Context:
+    """A UCX context, and the module that made it."""
+
+    loop: Any
+    handle: Any
 
 
 class Staging(enum.IntEnum):
@@ -84,9 +88,9 @@ class Listener:
 class Channel:
     """No method but `join` waits for the peer. A call about a stream that has finished does nothing."""
 
-    def __init__(self, context: "Context", gpu: int = -1, staging: Staging = Staging.NONE) -> None:
-        self.staging = staging
-        self._handle = native.create_channel(context, gpu)
+    def __init__(self, context: Context, gpu: int = -1, staging: Staging = Staging.NONE) -> None:
+        self.staging, self._loop = staging, context.loop
+        self._handle = self._loop.create_channel(context.handle, gpu)
         self._stream_ids = itertools.count(1)
         self._thread: threading.Thread | None = None
         self._mapping: Mapping | None = None
@@ -94,15 +98,15 @@ class Channel:
 
     @property
     def address(self) -> bytes:
-        return native.address(self._handle)
+        return bytes(self._loop.address(self._handle))
 
     @property
     def stale_frames(self) -> int:
-        return native.stale_frames(self._handle)
+        return int(self._loop.stale_frames(self._handle))
 
     def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
         try:
-            native.connect(self._handle, address, link, ping, stall_timeout)
+            self._loop.connect(self._handle, address, link, ping, stall_timeout)
         except OSError as error:
             raise PeerLostError(f"UCX has no way to reach the peer: {error}") from None
         self._thread = threading.Thread(target=self._dispatch, args=(listener,), name="disagg-events", daemon=True)
@@ -119,26 +123,28 @@ class Channel:
 
     def cancel(self, stream: int) -> None:
         """Stop receiving. Messages already sent still land, until the stream has finished."""
-        native.submit(self._handle, native.COMMAND_CANCEL, stream, 0)
+        self._loop.submit(self._handle, self._loop.COMMAND_CANCEL, stream, 0)
 
     def send(self, stream: int, region: Region, framing: Framing, ready: int, mark: Mark | None = None) -> None:
         """Start to send `region`, of which the first `ready` bytes may be read."""
-        native.submit(self._handle, native.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS))
+        self._loop.submit(
+            self._handle, self._loop.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS)
+        )
 
     def advance(self, stream: int, ready: int, mark: Mark | None = None) -> None:
-        native.submit(self._handle, native.COMMAND_ADVANCE, stream, ready)
+        self._loop.submit(self._handle, self._loop.COMMAND_ADVANCE, stream, ready)
 
     def post(self, stream: int, address: int) -> None:
         """Send or receive a staged stream's next message, at `address`."""
-        native.submit(self._handle, native.COMMAND_POST, stream, address)
+        self._loop.submit(self._handle, self._loop.COMMAND_POST, stream, address)
 
     def end(self, stream: int, note: bytes) -> None:
         """Send nothing more but `note`."""
-        native.submit(self._handle, native.COMMAND_END, stream, 0, note)
+        self._loop.submit(self._handle, self._loop.COMMAND_END, stream, 0, note)
 
     def close(self, *, force: bool = False) -> None:
         """Fence the channel. Unless forced, the peer first gets up to a second to take what has been sent."""
-        native.submit(self._handle, native.COMMAND_CLOSE, 0, not force)
+        self._loop.submit(self._handle, self._loop.COMMAND_CLOSE, 0, not force)
 
     def join(self) -> None:
         """Wait until the listener has heard that the channel is closed."""
@@ -154,7 +160,7 @@ class Channel:
 
     def _open(self, stream: int, region: Region, framing: Framing, note: bytes) -> None:
         shape = self._shape(region, framing, mapping.table if (mapping := self._mapping) else _NO_SEGMENTS)
-        native.submit(self._handle, native.COMMAND_RECEIVE, stream, 0, note, shape)
+        self._loop.submit(self._handle, self._loop.COMMAND_RECEIVE, stream, 0, note, shape)
 
     def _shape(
         self, region: Region, framing: Framing, segments: Table
@@ -164,22 +170,22 @@ class Channel:
         return runs, units, framing.message_size, framing.in_flight, summed, self.staging, segments
 
     def _dispatch(self, listener: Listener) -> None:
-        while (event := native.next_event(self._handle)) is not None:
+        while (event := self._loop.next_event(self._handle)) is not None:
             self.guarded(self._deliver, listener, *event)
 
     def _deliver(self, listener: Listener, kind: int, stream: int, value: int, checksum: int, note: bytes) -> None:
         match kind:
-            case native.EVENT_CONNECTED:
+            case self._loop.EVENT_CONNECTED:
                 listener.on_connected(note.decode().split())
-            case native.EVENT_OPENED:
+            case self._loop.EVENT_OPENED:
                 self.mapped = bool(value)
                 listener.on_opened(stream, note)
-            case native.EVENT_PROGRESS:
+            case self._loop.EVENT_PROGRESS:
                 listener.on_progress(stream, value, checksum)
-            case native.EVENT_READ:
+            case self._loop.EVENT_READ:
                 listener.on_read(stream, value, checksum)
-            case native.EVENT_FINISHED:
+            case self._loop.EVENT_FINISHED:
                 listener.on_finished(stream, value, checksum, note)
-            case native.EVENT_CLOSED:
+            case self._loop.EVENT_CLOSED:
                 self._mapping = None  # or a dead peer's pool would stay in memory
                 listener.on_closed(note.decode())

@@ -3,13 +3,13 @@
 import glob
 import os
 import queue
+from typing import Any
 
 from disagg.config.schema import TransferConfig
 from disagg.errors import PeerLostError, SettingError
 from disagg.transport import library
-from disagg.transport.channel import Channel, Listener
+from disagg.transport.channel import Channel, Context, Listener
 from disagg.transport.kernels import HostKernels, Kernels
-from disagg.transport.library import native
 from disagg.transport.staged_channel import StagedChannel
 from disagg.transport.staging import Stager
 
@@ -34,9 +34,9 @@ def path_of(lanes: list[str], between_gpus: bool = False) -> str:
     return "rdma" if lanes[0].startswith(("rc_", "dc_", "ud_", "srd")) else lanes[0]
 
 
-def kernels_for(device: str) -> Kernels:
+def kernels_for(device: str, loop: Any) -> Kernels:
     if device == "cpu":
-        return HostKernels()
+        return HostKernels(loop)
     from disagg.transport.triton_kernels import TritonKernels
 
     return TritonKernels(device)
@@ -68,8 +68,14 @@ class Fabric:
             settings["NET_DEVICES"] = nic or "lo"  # UCX would otherwise listen on every interface
         self.settings = {k: v for k, v in (settings | config.ucx).items() if f"UCX_{k}" not in os.environ}
         self.library = library.load(config.ucx_library)
+        loop = library.loop(config.backend)
+        self.is_native = not loop.__name__.endswith("ucxx_loop")
+        if device != "cpu" and not self.is_native:
+            raise SettingError(
+                "transfer.backend", "the ucxx backend moves only host memory. GPUs need the compiled one."
+            )
         try:
-            self._context = native.create_context(self.settings)
+            self._context = Context(loop, loop.create_context(self.settings))
             found = self._probe()
         except ValueError as error:
             raise SettingError("transfer.ucx", str(error)) from None
@@ -78,8 +84,8 @@ class Fabric:
         if path not in ("auto", "cuda_ipc", found):  # cuda_ipc is between processes, so each link checks it
             raise _unavailable(path, f"UCX would use {found}")
         self.stager = None
-        if device != "cpu" or path == "rdma" or config.staging == "always":
-            self.stager = Stager(kernels_for(device), config.staging_size, config.message_size)
+        if device != "cpu" or path == "rdma" or config.staging == "always" or not self.is_native:
+            self.stager = Stager(kernels_for(device, loop), config.staging_size, config.message_size)
 
     def channel(self) -> Channel:
         return StagedChannel(self._context, self._gpu, self.stager) if self.stager else Channel(self._context)

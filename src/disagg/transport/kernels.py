@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from disagg.transport.channel import Mark, Region
-from disagg.transport.library import native
 
 
 class Kernels(Protocol):
@@ -46,15 +45,19 @@ class Locator:
         return unit, run, int(among_runs - self.run_starts[run])
 
     def address_if_whole(self, start: int, length: int) -> int | None:
-        """Where these bytes lie, if they lie within one run."""
-        unit, run, offset = self.find(start)
-        (address, block_stride, token_stride, run_length), (_, _, block, token) = self.runs[run], self.units[unit]
-        whole = offset + length <= run_length
-        return int(address + block * block_stride + token * token_stride + offset) if whole else None
+        """Where these bytes lie, if they lie together: within one run, or in adjacent blocks that are one run each."""
+        (first, run, offset), (last, last_run, _) = self.find(start), self.find(start + length - 1)
+        units, (address, block_stride, token_stride, size) = self.units[first : last + 1], self.runs[run]
+        starts = address + units[:, 2] * block_stride + units[:, 3] * token_stride
+        together = first == last or ((units[:, :2] == (run, 1)).all() and (np.diff(starts) == size).all())
+        return int(starts[0] + offset) if run == last_run and together else None
 
 
 class HostKernels:
     on_device = False
+
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
 
     def mark(self) -> None:
         return None
@@ -69,10 +72,10 @@ class HostKernels:
     def copy(self, prepared: Locator, start: int, length: int, buffer: int, *, gather: bool) -> None:
         unit, run, offset = prepared.find(start)
         place = unit, run - int(prepared.units[unit, 0]), offset
-        native.copy_region(prepared.runs, prepared.units, place, buffer, length, gather)
+        self._loop.copy_region(prepared.runs, prepared.units, place, buffer, length, gather)
 
     def checksum(self, buffer: int, start: int, length: int) -> Callable[[], int]:
-        total = native.checksum(buffer, length, start)
+        total = self._loop.checksum(buffer, length, start)
         return lambda: total
 
     def finish(self) -> None:

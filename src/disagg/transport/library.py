@@ -1,12 +1,15 @@
-"""Chooses and loads the UCX shared libraries, then the compiled module that is linked against them."""
+"""Chooses and loads the UCX shared libraries, and then the data loop that calls them."""
 
 import ctypes
+import functools
 import importlib
+import importlib.util
+import logging
 import os
 import subprocess
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from disagg.errors import SettingError
 
@@ -59,18 +62,22 @@ def _problem_with(path: str) -> str | None:
     return None
 
 
-class _Native:
-    """Stands for the compiled module, so that importing disagg does not settle which UCX is loaded."""
+def loop(backend: str = "auto") -> Any:
+    """The module that runs the data loop. `_native.pyi` has the interface, which the ucxx backend shares."""
+    load()
+    if backend != "ucxx":
+        try:
+            return importlib.import_module("disagg.transport._native")
+        except ImportError as error:
+            missing = f"disagg's compiled module is absent ({error}); install a C compiler, then disagg again"
+        if backend == "native" or not importlib.util.find_spec("ucxx"):
+            raise SettingError("transfer.backend", f"{missing}. Or use ucxx, which the `ucxx` extra has.")
+        _notice(f"{missing}. The ucxx backend is used instead, which is several times slower.")
+    elif not importlib.util.find_spec("ucxx"):
+        raise SettingError("transfer.backend", "ucxx is not installed. disagg's `ucxx` extra has it.")
+    return importlib.import_module("disagg.transport.ucxx_loop")
 
-    def __getattr__(self, name: str) -> Any:
-        load()
-        setattr(self, name, value := getattr(importlib.import_module("disagg.transport._native"), name))
-        return value
 
-
-if TYPE_CHECKING:
-    from disagg.transport import _native as native
-else:
-    native = _Native()
-
-__all__ = ["load", "native"]
+@functools.cache
+def _notice(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)

@@ -4,19 +4,15 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from disagg.transport.channel import Channel, Framing, Listener, Mark, Region, Staging
+from disagg.transport.channel import Channel, Context, Framing, Listener, Mark, Region, Staging
 from disagg.transport.staging import Job, Stager
-
-if TYPE_CHECKING:
-    from disagg.transport._native import Context
 
 
 class StagedChannel(Channel):
     """A `mark` says what of the engine's queued work must be done before the pool is touched."""
 
-    def __init__(self, context: "Context", gpu: int, stager: Stager) -> None:
+    def __init__(self, context: Context, gpu: int, stager: Stager) -> None:
         super().__init__(context, gpu, Staging.DEVICE if stager.kernels.on_device else Staging.HOST)
         self._stager, self._closed = stager, threading.Event()
 

@@ -206,20 +206,34 @@ static PyObject *checksum(UNUSED PyObject *module, PyObject *args) {
 }
 
 static PyObject *copy_pieces(UNUSED PyObject *module, PyObject *args) {
-    Py_buffer pairs;
-    Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "y*n", &pairs, &length)) return NULL;
-    char **addresses = pairs.buf;
+    Py_buffer pieces;
+    if (!PyArg_ParseTuple(args, "y*", &pieces)) return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    for (size_t i = 0; i < pairs.len / (2 * sizeof *addresses); i++) memcpy(addresses[2 * i], addresses[2 * i + 1], length);
+    for (const uint64_t *row = pieces.buf; row + 3 <= (const uint64_t *)pieces.buf + pieces.len / 8; row += 3)
+        memcpy((void *)row[0], (void *)row[1], row[2]);
     PyEval_RestoreThread(thread);
-    PyBuffer_Release(&pairs);
+    PyBuffer_Release(&pieces);
     return Py_NewRef(Py_None);
+}
+
+static PyObject *describe(UNUSED PyObject *module, PyObject *capsule) {
+    ucp_context_h context = PyCapsule_GetPointer(capsule, CONTEXT);
+    if (!context) return NULL;
+    char *text;
+    size_t length;
+    FILE *stream = open_memstream(&text, &length);
+    if (!stream) return PyErr_NoMemory();
+    ucp_context_print_info(context, stream);
+    fclose(stream);
+    PyObject *result = PyUnicode_DecodeUTF8(text, length, "replace");
+    free(text);
+    return result;
 }
 
 static PyMethodDef functions[] = {
     {"create_context", create_context, METH_VARARGS, NULL},
     {"create_channel", create_channel, METH_VARARGS, NULL},
+    {"describe", describe, METH_O, NULL},
     {"address", address, METH_O, NULL},
     {"connect", connect_channel, METH_VARARGS, NULL},
     {"submit", submit, METH_VARARGS, NULL},

@@ -1,0 +1,1 @@
+"""Times handoffs, beside other ways of moving the same bytes."""
