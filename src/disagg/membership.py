@@ -17,6 +17,7 @@ from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 
 log = logging.getLogger(__name__)
+LISTED_HANDOFFS = 16  # in one load
 _RETRY_SECONDS = 0.25
 _REGISTER_SECONDS = 10.0
 

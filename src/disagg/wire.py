@@ -9,7 +9,7 @@ from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import ContractError, DisaggError, HandoffError, RequestError, Violation
 from disagg.v1 import contract_pb2 as pb
-from disagg.v1.worker_pb2 import GenerateRequest, PrefillRequest
+from disagg.v1.worker_pb2 import GenerateRequest, PrefillReply, PrefillRequest, Report
 
 _PLAIN_ERRORS: dict[int, type[DisaggError]] = {
     pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
@@ -78,6 +78,12 @@ def prefill_request(request: GenerateRequest, skip: int = 0) -> PrefillRequest:
         audit=request.audit,
         audit_from=skip,
     )
+
+
+def prefill_report(reply: PrefillReply, queued_ms: float = 0.0) -> Report:
+    """Prefill's part of a report. `queued_ms` is how long the request had waited before it got there."""
+    queue_ms, prefill_ms = round(queued_ms + reply.queue_ms, 3), round(reply.prefill_ms, 3)
+    return Report(prefill_cached_tokens=reply.cached_tokens, queue_ms=queue_ms, prefill_ms=prefill_ms)
 
 
 def encode_failure(error: DisaggError) -> pb.Failure:

@@ -1,4 +1,4 @@
-"""check, verify and bench."""
+"""check and verify."""
 
 import json
 import os
@@ -72,11 +72,3 @@ def test_verify_exits_1_for_one_bit_that_no_token_would_show(config, tmp_path):
     assert result.returncode == 1
     (failed,) = (line.split() for line in result.stdout.splitlines() if line.rstrip().endswith("FAILED"))
     assert (failed[0], failed[-5], failed[-2]) == ("17", "DIFFER", "equal")
-
-
-def test_bench_moves_every_piece_exactly():
-    result = run("bench", "--shape", "small", "--path", "shm", "--no-checksum", "--repeats", 1, "--json")
-    report = json.loads(result.stdout)
-    assert (result.returncode, report["pieces"], report["bytes"], report["exact"]) == (0, 32768, 2**27, True)
-    assert (report["transport"], report["checksum"]) == ("shm", False)
-    assert report["median_ms"] > 0

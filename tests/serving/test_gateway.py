@@ -1,6 +1,7 @@
 """The OpenAI API, through the openai client where it can say the thing."""
 
 import json
+import re
 import shutil
 import socket
 
@@ -68,7 +69,7 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
 
     report = dict(reply.disagg)
     assert len(report.pop("handoff_id")) == 16
-    assert report.pop("transfer_ms") > 0 <= report.pop("prefill_ms")  # prefill may be done before the link is up
+    assert min(report.pop(f"{stage}_ms") for stage in ("queue", "prefill", "transfer", "commit")) > 0
     assert report == {
         "prefill_worker": "prefill-0",
         "decode_worker": "decode-0",
@@ -78,6 +79,7 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
         "prefill_cached_tokens": 0,
         "decode_cached_tokens": 0,
         "draft_tokens": 0,
+        "messages": 14,
         "recomputed_tokens": 1,
         "accepted_draft_tokens": 0,
         "fallback": None,
@@ -204,14 +206,14 @@ def test_only_the_served_model_is_listed_and_accepted(client, complete, kimi):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_blocks(cluster, stream):
     body = json.dumps({"prompt": "a" * 50, "max_tokens": 4000, "ignore_eos": True, "stream": stream})
-    finished = cluster.http.get("/metrics").text
+    finished = re.search(r"disagg_generations_total \d.*\n", cluster.http.get("/metrics").text)[0]
     with socket.create_connection(split_address(cluster.config.gateway.address)) as connection:
         connection.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         eventually(lambda: cluster.worker("decode-0")["blocks_in_use"] > 4)
     eventually(cluster.is_idle)
-    assert cluster.http.get("/metrics").text == finished
+    assert finished in cluster.http.get("/metrics").text
 
 
 def test_metrics_and_the_coordinator_count_every_handoff(cluster, complete):

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import queue
 import sys
 import threading
@@ -25,9 +26,9 @@ class Events(Listener):
         return self._queues[name].get(timeout=60)
 
 
-@pytest.fixture
-def ends(path):
-    fabric = Fabric(TransferConfig(path=path), loopback=True)
+@pytest.fixture(params=["native", "ucxx"])
+def ends(path, request):
+    fabric = Fabric(TransferConfig(path=path, backend=request.param), loopback=True)
     source, destination = fabric.channel(), fabric.channel()
     for end, other in ((source, destination), (destination, source)):
         end.events = Events()
@@ -36,6 +37,7 @@ def ends(path):
     for end in (source, destination):
         end.close()
         end.join()
+    fabric.close()
 
 
 def pieces(memory, edges):
@@ -93,7 +95,7 @@ def test_no_byte_lands_after_a_cancelled_stream_has_finished(ends, rounds):
         source.send(stream, pieces(sent, [(0, size)]), framing, ready=size)
         trigger = rng.integers(0, size // 8)
         while not received[trigger]:
-            pass
+            os.sched_yield()
         destination.cancel(stream)
         _, landed, _, _ = destination.events.next("finished")
         received[:landed] = 0
@@ -103,6 +105,7 @@ def test_no_byte_lands_after_a_cancelled_stream_has_finished(ends, rounds):
     assert cut_short, "no cancel came in mid-transfer"
 
 
+@pytest.mark.parametrize("ends", ["native"], indirect=True)
 def test_bytes_move_while_python_holds_the_gil(ends):
     source, destination = ends
     size, framing = 2**22, Framing(2**14, 2, checksum=True)

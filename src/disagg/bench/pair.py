@@ -31,7 +31,7 @@ class Pair:
         one_core: bool = False,
     ) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._is_local, self.cores = remote is None, sorted(os.sched_getaffinity(0))
+        self._in_step, self.cores = remote is None and not one_core, sorted(os.sched_getaffinity(0))
         hello = {"transfer": transfer.model_dump(mode="json"), "where": where or {}}
         source = remote or self._spawn(hello | {"source": True}, environment)
         self._lines = source, self._spawn(hello | {"source": False}, environment)
@@ -63,10 +63,10 @@ class Pair:
         return bool(self._ask(command := {"do": "close", "name": name}, command)[1]["exact"])
 
     def move(self, name: str, mode: str | None = None) -> Json:
-        """On one machine both ends start at the same instant, and the time runs until the later is done."""
-        start = time.monotonic() + _LEAD_SECONDS if self._is_local else 0
+        """With a core each, the ends start at one instant and the later's time counts. Else the destination's."""
+        start = time.monotonic() + _LEAD_SECONDS if self._in_step else 0
         source, destination = self._ask(command := {"do": "move", "name": name, "start": start, "mode": mode}, command)
-        return destination | {"ms": max(source["ms"] * self._is_local, destination["ms"])}
+        return destination | {"ms": max(source["ms"] * self._in_step, destination["ms"])}
 
     def spin(self, busy: bool) -> None:
         """A busy Python thread in the destination, on the core that `one_core` leaves free."""

@@ -12,7 +12,7 @@ from disagg.bench.contenders import Json
 from disagg.bench.pair import Pair
 from disagg.bench.workload import Workload
 from disagg.config.schema import TransferConfig
-from disagg.errors import DisaggError
+from disagg.transport.fabric import UCX_SETTINGS
 
 _SMALL_BYTES, _SMALL_TURN = 16 * 2**20, 10  # so little moves that a turn has several repeats
 
@@ -62,6 +62,10 @@ def race(
         entries["disagg"].run(1)
         if busy:
             entries["beside a busy thread"] = Entry(pair, "disagg", busy=True)
+        if peers:
+            name = f"disagg, checksum {'off' if transfer.checksum else 'on'}"
+            pair.open(name, "disagg", checksum=not transfer.checksum)
+            entries[name] = Entry(pair, name)
         kinds = {"memcpy": "memcpy"} | ({"raw socket": "socket"} if peers else {})
         for name, kind in kinds.items() if on_host else ():
             pair.open(name, kind)
@@ -70,7 +74,7 @@ def race(
             pair.open("ucxx", "disagg", backend="ucxx", checksum=False)
             entries["ucxx"] = Entry(pair, "ucxx")
         if peers and nixl_peer.installed():
-            entries["NIXL"] = _best_nixl(workload, transfer, entries["disagg"].moves[0]["transport"], stack, say)
+            entries |= _best_nixl(workload, transfer, entries["disagg"].moves[0]["transport"], stack, say)
         if peers and not {"ucxx", "NIXL"} <= entries.keys() and on_host:
             say("NIXL or ucxx is not installed, and is left out; the `bench` extra has both")
 
@@ -89,22 +93,24 @@ def race(
 
 def _best_nixl(
     workload: Workload, transfer: TransferConfig, path: str, stack: contextlib.ExitStack, say: Callable[[str], None]
-) -> Entry:
-    """It has processes of its own, since it brings its own UCX. It is offered disagg's TCP settings too."""
-    base = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"} | (
-        {"UCX_TLS": "tcp,cuda_copy" if workload.device != "cpu" else "tcp"} if path == "tcp" else {}
-    )
-    segments = dict.fromkeys(("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"), "256k")
-    extra = segments if path == "tcp" else {"UCX_MM_ERROR_HANDLING": "y"}
-    version, best = importlib.metadata.version(str(nixl_peer.installed())), None
-    for errors, settings in (("none", {}), ("none" if path == "tcp" else "peer", extra)):
+) -> dict[str, Entry]:
+    """It has processes of its own, since it brings its own UCX. It is offered disagg's UCX settings too.
+
+    Staging is not one of its settings, but something that its user could write, so that is an entry of its own.
+    """
+    on_host, base = workload.device == "cpu", {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"}
+    other = "peer", {"UCX_MM_ERROR_HANDLING": "y"}
+    if path == "tcp":
+        base["UCX_TLS"] = "tcp" if on_host else "tcp,cuda_copy"
+        other = "none", {name: value for key, value in UCX_SETTINGS.items() if "TCP" in (name := f"UCX_{key}")}
+    version, best = importlib.metadata.version(str(nixl_peer.installed())), dict[str, Entry]()
+    for errors, settings in (("none", {}), other):
         pair = stack.enter_context(Pair(workload, transfer, environment=base | settings))
         pair.open("nixl", "nixl", errors=errors)
-        for mode in nixl_peer.MODES[: 3 if workload.device == "cpu" else 2]:
+        for mode in nixl_peer.MODES[: 3 if on_host else 2]:
             notes = {"version": version, "error_handling": errors, "ucx": settings}
             (entry := Entry(pair, "nixl", mode, notes)).run(1 + 3 * turn_length(pair))
             say(f"NIXL, {mode}, error handling {errors}, {settings or 'UCX defaults'}: {entry.median:.2f} ms")
-            best = entry if best is None or entry.median < best.median else best
-    if best is None:
-        raise DisaggError("NIXL could not be run")
+            name = "NIXL + staging" if mode == "staged" else "NIXL"
+            best[name] = min(best.get(name, entry), entry, key=lambda candidate: candidate.median)
     return best

@@ -74,12 +74,29 @@ def verify(config: ConfigFile = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def status(config: ConfigFile = None, coordinator: Coordinator = None, as_json: AsJson = False) -> None:
-    """Show a running cluster's workers, their blocks and the paths in use."""
-    from disagg.cli.status import run_status
+def status(
+    config: ConfigFile = None,
+    coordinator: Coordinator = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a running cluster's workers, their blocks, the paths in use and the handoffs under way."""
+    from disagg.cli.status import run_status, watch_status
 
     with _configured(config, coordinator=("coordinator.address", coordinator)) as loaded:
-        healthy = run_status(loaded.config, as_json)
+        if watch:
+            watch_status(loaded.config, as_json)
+        elif not run_status(loaded.config, as_json):
+            raise typer.Exit(1)
+
+
+@app.command()
+def doctor(config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Report this machine's UCX, transports, devices and limits, with a remedy for whatever is in the way."""
+    from disagg.cli.doctor import run_doctor
+
+    with _configured(config) as loaded:
+        healthy = run_doctor(loaded.config, as_json)
     raise typer.Exit(0 if healthy else 1)
 
 

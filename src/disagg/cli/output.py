@@ -15,13 +15,17 @@ def console(*, progress: bool = False) -> Console:
     return plain
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def make_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    console().print(table, soft_wrap=False)
+    return table
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    console().print(make_table(columns, rows), soft_wrap=False)
 
 
 def print_json(value: object) -> None:

@@ -1,16 +1,24 @@
 """`disagg status`."""
 
+import contextlib
+import json
+import time
+from typing import Any
+
 import grpc
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
 
 from disagg import rpc
-from disagg.cli.output import print_json, print_table
+from disagg.cli.output import console, make_table, print_json
 from disagg.config.schema import Config
 from disagg.errors import UnavailableError
 from disagg.gateway.status import describe_status
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 
-_TIMEOUT_SECONDS = 5.0
+_TIMEOUT_SECONDS, _WATCH_SECONDS = 5.0, 0.5
 
 
 def fetch_status(address: str) -> pb.StatusReply:
@@ -31,13 +39,42 @@ def run_status(config: Config, as_json: bool) -> bool:
     status = describe_status(fetch_status(config.coordinator.address))
     if as_json:
         print_json(status)
-        return bool(status["can_serve"])
-    print_table(
-        ("worker", "state", "pid", "requests", "blocks", "slots", "cached", "path", "fallbacks"),
+    else:
+        console().print(_view(status), soft_wrap=False)
+    return bool(status["can_serve"])
+
+
+def watch_status(config: Config, as_json: bool) -> None:
+    """Until Ctrl-C, and through restarts of the coordinator. Unless on a terminal it prints each change."""
+    out, shown = console(), None
+    live = Live(console=out, auto_refresh=False) if out.is_terminal and not as_json else None
+    with contextlib.suppress(KeyboardInterrupt), live or contextlib.nullcontext():
+        while True:
+            try:
+                status = describe_status(fetch_status(config.coordinator.address))
+            except UnavailableError as error:
+                status = {"can_serve": False, "error": str(error)}
+            if live:
+                live.update(_view(status), refresh=True)
+            elif status != shown and as_json:
+                print(json.dumps(status), flush=True)
+            elif status != shown:
+                out.print(_view(status), "", soft_wrap=False)
+            shown = status
+            time.sleep(_WATCH_SECONDS)
+
+
+def _view(status: dict[str, Any]) -> RenderableType:
+    if "error" in status:
+        return Text(status["error"])
+    workers = make_table(
+        ("worker", "state", "pid", "requests", "blocks", "pinned", "slots", "cached", "path", "fallbacks"),
         (
             (
                 *(worker[key] for key in ("id", "state", "pid", "requests")),
-                *(f"{worker[f'{kind}_in_use']}/{worker[f'{kind}_total']}" for kind in ("blocks", "slots")),
+                f"{worker['blocks_in_use']}/{worker['blocks_total']}",
+                worker["blocks_pinned"],
+                f"{worker['slots_in_use']}/{worker['slots_total']}",
                 worker["blocks_cached"] + worker["slots_cached"],
                 "+".join(worker["transports"]) or "-",
                 worker["fallbacks"],
@@ -45,10 +82,18 @@ def run_status(config: Config, as_json: bool) -> bool:
             for worker in status["workers"]
         ),
     )
-    refused = ", ".join(f"{count} {violation}" for violation, count in status["handoffs"]["refused"].items())
-    print(f"\nHandoffs validated: {status['handoffs']['validated']}. Refused: {refused or 'none'}.")
-    for pair in status["incompatible"]:
-        print(f"{pair['prefill']} and {pair['decode']} cannot pair: {pair['reason']}.")
-    if not status["can_serve"]:
-        print("No request can be served.")
-    return bool(status["can_serve"])
+    handoffs = status["handoffs"]
+    rows = [
+        (h["id"], h["prefill"] or "-", h["decode"] or "-", h["stage"], f"{h['computed']}/{h['cut']}")
+        for h in status["moving"]
+    ]
+    moving: list[RenderableType] = (
+        ["", make_table(("handoff", "from", "to", "stage", "tokens computed"), rows)] if rows else []
+    )
+    refused = ", ".join(f"{count} {violation}" for violation, count in handoffs["refused"].items())
+    lines = ["", f"Handoffs validated: {handoffs['validated']}. Refused: {refused or 'none'}."]
+    lines += [
+        f"{pair['prefill']} and {pair['decode']} cannot pair: {pair['reason']}." for pair in status["incompatible"]
+    ]
+    lines += ["No request can be served."] * (not status["can_serve"])
+    return Group(workers, *moving, Text("\n".join(lines)))

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+_HELD_BYTES = 2040  # for more, hashlib gives up the GIL, and getting it back from a busy thread takes 5 ms
+
 
 @functools.lru_cache(maxsize=256)
 def root_hash(salt: str = "", lora: str = "") -> bytes:
@@ -22,7 +24,10 @@ def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """The hash of `tokens`, following those that `parent` stands for."""
     is_list = isinstance(tokens, list)  # which struct packs in half the time
     packed = struct.pack(f"<{len(tokens)}I", *tokens) if is_list else np.asarray(tokens, "<u4").tobytes()
-    return hashlib.sha256(parent + packed).digest()
+    digest = hashlib.sha256(parent)
+    for start in range(0, len(packed), _HELD_BYTES):
+        digest.update(packed[start : start + _HELD_BYTES])
+    return digest.digest()
 
 
 def block_hashes(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:

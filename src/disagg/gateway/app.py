@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import AsyncIterator, Coroutine
@@ -15,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config
-from disagg.errors import DisaggError, RequestError
+from disagg.errors import DisaggError, RequestError, UnavailableError
 from disagg.gateway.backend import Backend
 from disagg.gateway.choices import Choices, Delta
-from disagg.gateway.metrics import Metrics
+from disagg.gateway.metrics import Metrics, Timer
 from disagg.gateway.replies import ChatReply, CompletionReply, Json, Reply, describe_error, error_body
 from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
 from disagg.gateway.status import describe_status
@@ -76,7 +77,10 @@ class Gateway:
         return describe_status(await self.backend.status(refresh=True))
 
     async def _render_metrics(self) -> Response:
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        status = coordinator_pb2.StatusReply()
+        with contextlib.suppress(UnavailableError):
+            status = await self.backend.status(refresh=True)
+        return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
 
     def _parse(self, kind: type[R], body: bytes) -> R:
         request = kind.parse(body)
@@ -85,7 +89,7 @@ class Gateway:
         return request
 
     async def _answer(self, request: GenerationRequest, prompts: list[list[int]], kind: type[Reply]) -> Response:
-        jobs = []
+        jobs, timer = [], self._metrics.timer()
         for prompt in prompts:  # all are paired first, so that one too long is refused before any reserves blocks
             wanted = coordinator_pb2.PairRequest(
                 prompt_tokens=len(prompt), max_tokens=request.length, model=self._model
@@ -100,21 +104,21 @@ class Gateway:
         reply, choices = kind(request, self._model.name, self._tokenizer, prompts), Choices(self.backend, jobs)
         try:
             if request.stream:  # the headers wait for the first token, so that a refusal has its own status
-                return _EventStream(self._events(request, reply, await anext(choices), choices), choices)
+                return _EventStream(self._events(request, reply, timer, await anext(choices), choices), choices)
             async for delta in choices:
-                self._record(reply, delta)
+                self._record(reply, timer, delta)
             return JSONResponse(reply.whole())
         except BaseException:
             choices.cancel()
             raise
 
     async def _events(
-        self, request: GenerationRequest, reply: Reply, first: Delta, rest: Choices
+        self, request: GenerationRequest, reply: Reply, timer: Timer, first: Delta, rest: Choices
     ) -> AsyncIterator[str]:
         delta: Delta | None = first
         try:
             while delta is not None:
-                self._record(reply, delta)
+                self._record(reply, timer, delta)
                 yield _event(reply.chunk(delta))
                 delta = await anext(rest, None)
             if request.stream_options and request.stream_options.include_usage:
@@ -123,8 +127,9 @@ class Gateway:
             yield _event(self._describe(error)[1])
         yield "data: [DONE]\n\n"
 
-    def _record(self, reply: Reply, delta: Delta) -> None:
+    def _record(self, reply: Reply, timer: Timer, delta: Delta) -> None:
         reply.add(delta)
+        timer.count(delta.index, delta.token.report)
         if delta.finish_reason:
             self._metrics.count_finished(delta.token.report)
 

@@ -134,7 +134,7 @@ class Backend:
             connector = ConnectorStub(self._channels.to(pairing.decode.address))
             outcome = await connector.GetOutcome(pairing.ticket, timeout=self._timeout)
             if call is not None and outcome.report.HasField("transport"):
-                report.prefill_cached_tokens = (await asyncio.wait_for(call, self._timeout)).cached_tokens
+                report.MergeFrom(wire.prefill_report(await asyncio.wait_for(call, self._timeout)))
         report.MergeFrom(outcome.report)
         if outcome.HasField("failure"):
             if isinstance(error := wire.decode_failure(outcome.failure), ContractError) or failed:

@@ -20,7 +20,7 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                 "model": status.worker.model.name,
                 "max_tokens": status.worker.max_tokens,
                 "ranks": status.worker.layout.tensor_parallel * len(status.worker.layout.stages),
-                **fields_of(status.load),
+                **{name: value for name, value in fields_of(status.load).items() if name != "handoffs"},
                 "transports": list(status.load.transports),
             }
             for status in reply.workers
@@ -36,5 +36,20 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
             }
             for pair in reply.mismatches
         ],
+        "moving": _moving(reply),
         "handoffs": {"validated": reply.validated, "refused": dict(reply.refused)},
     }
+
+
+def _moving(reply: pb.StatusReply) -> list[dict[str, Any]]:
+    """Each side lists its own handoffs. One that prefill has not heard of is still queued on decode."""
+    found: dict[str, dict[str, Any]] = {}
+    for status in (status for status in reply.workers if status.state == "ready"):
+        for progress in status.load.handoffs:
+            unknown = {"prefill": None, "decode": None, "stage": "queue", "computed": 0}
+            entry = found.setdefault(progress.handoff_id, {"id": progress.handoff_id, "cut": progress.cut, **unknown})
+            if status.worker.role == pb.ROLE_PREFILL:
+                entry |= {"prefill": status.worker.peer.id, "stage": progress.stage, "computed": progress.computed}
+            else:
+                entry["decode"] = status.worker.peer.id
+    return list(found.values())

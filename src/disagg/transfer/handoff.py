@@ -59,7 +59,7 @@ class Receipt:
 
     def _report(self) -> Report:
         report = Report(transport=self.transport, kv_bytes=self.kv_bytes, state_bytes=self.state_bytes)
-        report.prefill_ms, report.transfer_ms = round(self.waited * 1e3, 3), round(self.elapsed * 1e3, 3)
+        report.messages, report.transfer_ms = self.messages, round(self.elapsed * 1e3, 3)
         return report
 
 

@@ -14,12 +14,13 @@ from disagg.transport.staged_channel import StagedChannel
 from disagg.transport.staging import Stager
 
 # Each yields to `transfer.ucx`, and that to the same name, prefixed with UCX_, in the environment.
-_SETTINGS = {
+UCX_SETTINGS = {
     "RNDV_THRESH": "1024",  # a half-received eager message never completes once its sender has died
     "MM_ERROR_HANDLING": "y",  # without it, endpoints that report peer errors avoid shared memory
     "KEEPALIVE_INTERVAL": "1s",
     "TCP_TX_SEG_SIZE": "256k",
     "TCP_RX_SEG_SIZE": "256k",
+    "TCP_MAX_IOV": "64",
 }
 _TRANSPORTS = {"shm": "posix,sysv", "tcp": "tcp", "rdma": "ib", "cuda_ipc": "posix,sysv,cuda_ipc"}
 _PROBE_SECONDS = 10.0
@@ -42,13 +43,16 @@ def kernels_for(device: str, loop: Any) -> Kernels:
     return TritonKernels(device)
 
 
+def rdma_ports() -> list[str]:
+    return [":".join(path.split("/")[-3::2]) for path in sorted(glob.glob("/sys/class/infiniband/*/ports/*"))]
+
+
 def check_nics(nics: str, key: str = "nic") -> None:
     """UCX itself only warns of a device that it does not find, and then takes another path."""
     for name in nics.split(","):
         card, _, port = name.partition(":")
         if not os.path.isdir(f"/sys/class/infiniband/{card}/ports/{port}" if port else f"/sys/class/net/{card or '?'}"):
-            rdma = sorted(glob.glob("/sys/class/infiniband/*/ports/*"))
-            known = [*sorted(os.listdir("/sys/class/net")), *(":".join(path.split("/")[-3::2]) for path in rdma)]
+            known = [*sorted(os.listdir("/sys/class/net")), *rdma_ports()]
             raise SettingError(key, f"this machine has no device {name}. It has {', '.join(known)}.")
 
 
@@ -59,23 +63,22 @@ class Fabric:
         path, self._gpu = config.path, -1 if device == "cpu" else int(device.partition(":")[2])
         if path == "cuda_ipc" and device == "cpu":
             raise _unavailable(path, "it needs pools in GPU memory, and this one is in host memory")
-        settings = dict(_SETTINGS)
+        settings = dict(UCX_SETTINGS)
         if path != "auto":
             settings["TLS"] = _TRANSPORTS[path] + ",cuda_copy" * (device != "cpu")
         if nic:
             check_nics(nic)
         if nic or (loopback and path in ("auto", "tcp")):
             settings["NET_DEVICES"] = nic or "lo"  # UCX would otherwise listen on every interface
-        self.settings = {k: v for k, v in (settings | config.ucx).items() if f"UCX_{k}" not in os.environ}
-        self.library = library.load(config.ucx_library)
+        settings = {k: v for k, v in (settings | config.ucx).items() if f"UCX_{k}" not in os.environ}
+        library.load(config.ucx_library)
         loop = library.loop(config.backend)
-        self.is_native = not loop.__name__.endswith("ucxx_loop")
-        if device != "cpu" and not self.is_native:
+        if device != "cpu" and not library.is_native(loop):
             raise SettingError(
                 "transfer.backend", "the ucxx backend moves only host memory. GPUs need the compiled one."
             )
         try:
-            self._context = Context(loop, loop.create_context(self.settings))
+            self._context = Context(loop, loop.create_context(settings))
             found = self._probe()
         except ValueError as error:
             raise SettingError("transfer.ucx", str(error)) from None
@@ -84,7 +87,7 @@ class Fabric:
         if path not in ("auto", "cuda_ipc", found):  # cuda_ipc is between processes, so each link checks it
             raise _unavailable(path, f"UCX would use {found}")
         self.stager = None
-        if device != "cpu" or path == "rdma" or config.staging == "always" or not self.is_native:
+        if device != "cpu" or path == "rdma" or config.staging == "always" or not library.is_native(loop):
             self.stager = Stager(kernels_for(device, loop), config.staging_size, config.message_size)
 
     def channel(self) -> Channel:

@@ -32,6 +32,8 @@ class Locator:
 
     def __init__(self, region: Region) -> None:
         self.runs, self.units = (np.ascontiguousarray(table).view(np.int64) for table in (region.runs, region.units))
+        if len(self.units) and (self.units[:, 0] + self.units[:, 1]).max() > len(self.runs):
+            raise ValueError("a unit names runs that do not exist")
         self.run_starts = np.concatenate([[0], np.cumsum(self.runs[:, 3])])
         sizes = self.run_starts[self.units[:, 0] + self.units[:, 1]] - self.run_starts[self.units[:, 0]]
         self.unit_starts = np.concatenate([[0], np.cumsum(sizes)])

@@ -78,6 +78,10 @@ def loop(backend: str = "auto") -> Any:
     return importlib.import_module("disagg.transport.ucxx_loop")
 
 
+def is_native(module: Any) -> bool:
+    return bool(module.__name__.endswith("._native"))
+
+
 @functools.cache
 def _notice(message: str) -> None:
     logging.getLogger(__name__).warning("%s", message)

@@ -8,13 +8,6 @@ from numpy.typing import NDArray
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def region_size(runs: NDArray[np.uint64], units: NDArray[np.uint64]) -> int:
-    if len(units) and (units[:, 0] + units[:, 1]).max() > len(runs):
-        raise ValueError("a unit names runs that do not exist")
-    starts = np.concatenate([np.zeros(1, np.uint64), np.cumsum(runs[:, 3])])
-    return int((starts[units[:, 0] + units[:, 1]] - starts[units[:, 0]]).sum())
-
-
 def copy_region(
     runs: NDArray[np.int64],
     units: NDArray[np.int64],

@@ -19,10 +19,11 @@ from typing import Any
 
 import numpy as np
 
+from disagg.transport.channel import Region
+from disagg.transport.kernels import Locator
 from disagg.transport.numpy_kernels import checksum as checksum
 from disagg.transport.numpy_kernels import copy_pieces as copy_pieces
 from disagg.transport.numpy_kernels import copy_region as copy_region
-from disagg.transport.numpy_kernels import region_size
 
 _environment = dict(os.environ)
 from ucxx._lib import libucxx as api  # noqa: E402
@@ -87,7 +88,7 @@ class Handle:
         threading.Thread(target=self._run, args=(ping, stall_timeout), name="disagg-channel", daemon=True).start()
 
     def submit(self, command: int, stream: int, value: int, note: bytes = b"", shape: Any = None) -> None:
-        sizes = shape and (region_size(*shape[:2]), shape[2])
+        sizes = shape and (Locator(Region(*shape[:2])).size, shape[2])
         self._commands.append((command, stream, value, note, sizes))
         os.eventfd_write(self._wake, 1)
 

@@ -56,7 +56,7 @@ class Worker(_message.Message):
     def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions", "blocks_cached", "slots_cached")
+    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions", "blocks_cached", "slots_cached", "blocks_pinned", "handoffs")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,8 @@ class Load(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_CACHED_FIELD_NUMBER: _ClassVar[int]
     SLOTS_CACHED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_PINNED_FIELD_NUMBER: _ClassVar[int]
+    HANDOFFS_FIELD_NUMBER: _ClassVar[int]
     requests: int
     queued_tokens: int
     blocks_total: int
@@ -81,7 +83,21 @@ class Load(_message.Message):
     preemptions: int
     blocks_cached: int
     slots_cached: int
-    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., slots_cached: _Optional[int] = ...) -> None: ...
+    blocks_pinned: int
+    handoffs: _containers.RepeatedCompositeFieldContainer[Progress]
+    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., slots_cached: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., handoffs: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("handoff_id", "cut", "computed", "stage")
+    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    handoff_id: str
+    cut: int
+    computed: int
+    stage: str
+    def __init__(self, handoff_id: _Optional[str] = ..., cut: _Optional[int] = ..., computed: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class RegisterReply(_message.Message):
     __slots__ = ("heartbeat_interval", "refusal")

@@ -41,14 +41,18 @@ class PrefillRequest(_message.Message):
     def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., incarnation: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ..., audit_from: _Optional[int] = ...) -> None: ...
 
 class PrefillReply(_message.Message):
-    __slots__ = ("failure", "cached_tokens", "audit_digest")
+    __slots__ = ("failure", "cached_tokens", "audit_digest", "queue_ms", "prefill_ms")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     AUDIT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     failure: _contract_pb2.Failure
     cached_tokens: int
     audit_digest: bytes
-    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., audit_digest: _Optional[bytes] = ...) -> None: ...
+    queue_ms: float
+    prefill_ms: float
+    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., audit_digest: _Optional[bytes] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "seed", "logprobs", "ignore_eos")
@@ -89,7 +93,7 @@ class Logprob(_message.Message):
     def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens")
+    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens", "queue_ms", "commit_ms", "messages")
     HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +109,9 @@ class Report(_message.Message):
     TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_MS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
     handoff_id: str
     prefill_worker: str
     decode_worker: str
@@ -120,7 +127,10 @@ class Report(_message.Message):
     transfer_ms: float
     preemptions: int
     draft_tokens: int
-    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ...) -> None: ...
+    queue_ms: float
+    commit_ms: float
+    messages: int
+    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., commit_ms: _Optional[float] = ..., messages: _Optional[int] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top", "finish_reason", "report", "audit_logits")

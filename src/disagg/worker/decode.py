@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
 from collections.abc import Callable
 
 import grpc
@@ -24,8 +25,9 @@ from disagg.errors import (
     UnavailableError,
     Violation,
 )
+from disagg.membership import LISTED_HANDOFFS
 from disagg.transfer.handoff import Receipt
-from disagg.v1 import coordinator_pb2
+from disagg.v1 import contract_pb2, coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
 from disagg.worker import commands
@@ -44,6 +46,7 @@ class DecodeService(service.DecodeServicer):
         self._batcher = Batcher(engine)
         self._channels = rpc.Channels()
         self._fallbacks = 0
+        self._tickets: dict[Generation, contract_pb2.Ticket] = {}
 
     def attach(self, server: grpc.aio.Server) -> None:
         service.add_DecodeServicer_to_server(self, server)
@@ -62,6 +65,11 @@ class DecodeService(service.DecodeServicer):
             self._fallbacks,
         )
         load.queued_tokens = sum(request.pending for request in scheduler.requests if not request.remote)
+        remote = [request for request in scheduler.requests if request.remote]
+        paged = [group.name for group in self._engine.layout.groups if not group.is_state]
+        load.blocks_pinned = sum(len({block for r in remote for block in r.table.held(name)}) for name in paged)
+        for ticket in (self._tickets[request] for request in remote[:LISTED_HANDOFFS]):
+            load.handoffs.add(handoff_id=ticket.handoff_id, cut=ticket.cut)
         return load
 
     async def Generate(
@@ -71,10 +79,12 @@ class DecodeService(service.DecodeServicer):
             generation, report = self._accept(request), pb.Report(decode_worker=self._peer.id)
             if request.pairing.HasField("fallback"):
                 self._fall_back(UnavailableError(request.pairing.fallback), report)
+            self._tickets[generation], arrived = request.pairing.ticket, time.monotonic()
             self._batcher.add(generation)
             self._changed()
             try:
                 await generation.admitted.wait()
+                report.queue_ms = _ms_since(arrived)
                 if generation.remote and (audit := await self._fetch(request, generation, report)):
                     await context.write(pb.GenerateReply(audit=audit))
                 reason = None
@@ -87,6 +97,7 @@ class DecodeService(service.DecodeServicer):
                     await context.write(pb.GenerateReply(token=_encode_token(choice, reason, report, request.audit)))
             finally:
                 self._batcher.remove(generation)
+                del self._tickets[generation]
                 self._changed()
         except DisaggError as error:
             await context.write(pb.GenerateReply(failure=wire.encode_failure(error)))
@@ -133,11 +144,12 @@ class DecodeService(service.DecodeServicer):
             whole, fresh = [await engine.read(table, start, ticket.cut) if request.audit else {} for start in (0, skip)]
             self._batcher.start(generation, ticket.cut)
             report.MergeFrom(receipt._report())
+            report.commit_ms = _ms_since(receive.landed_at)
             await asyncio.wait([call], timeout=self._transfer.stall_timeout)
             reply = call.result() if call.done() else pb.PrefillReply()
         finally:
             call.cancel()
-        report.prefill_cached_tokens = reply.cached_tokens
+        report.MergeFrom(wire.prefill_report(reply, report.queue_ms))
         if not request.audit:
             return None
         floats = {name: tensor.float().numpy().tobytes() for name, tensor in whole.items()}
@@ -178,6 +190,10 @@ async def _commit(receive: Joint, call: "asyncio.Task[pb.PrefillReply]") -> Rece
     finally:
         landing.add_done_callback(lambda done: done.cancelled() or done.exception())  # reported through `receive`
         await fence(receive)
+
+
+def _ms_since(start: float) -> float:
+    return round((time.monotonic() - start) * 1e3, 3)
 
 
 def _count(report: pb.Report, generation: Generation) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import itertools
+import time
 from collections.abc import Callable
 
 import grpc
@@ -13,6 +15,7 @@ from disagg.cache.table import Table
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.tokens import root_hash
 from disagg.errors import ContractError, DisaggError, PeerLostError, Violation
+from disagg.membership import LISTED_HANDOFFS
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
@@ -25,7 +28,7 @@ class PrefillService(service.PrefillServicer):
     def __init__(self, engine: Engine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
         self._engine, self._peer, self._changed = engine, peer, changed
         self._cache, self._config = engine.cache, engine.config.prefill
-        self._cuts: dict[Table, int] = {}  # of every request here, queued or not
+        self._tickets: dict[Table, Ticket] = {}  # of every request here, queued or not
         self._places = asyncio.Semaphore(self._config.max_requests)
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
@@ -38,13 +41,16 @@ class PrefillService(service.PrefillServicer):
 
     def load(self) -> coordinator_pb2.Load:
         load = self._engine.load()
-        load.requests = len(self._cuts)
-        load.queued_tokens = sum(cut - table.computed for table, cut in self._cuts.items())
+        load.requests, load.blocks_pinned = len(self._tickets), load.blocks_in_use
+        load.queued_tokens = sum(ticket.cut - table.computed for table, ticket in self._tickets.items())
+        for table, ticket in itertools.islice(self._tickets.items(), LISTED_HANDOFFS):
+            stage = "queue" if not table.blocks else "prefill" if table.computed < ticket.cut else "transfer"
+            load.handoffs.add(handoff_id=ticket.handoff_id, cut=ticket.cut, computed=table.computed, stage=stage)
         return load
 
     async def Prefill(self, request: pb.PrefillRequest, context: object) -> pb.PrefillReply:
         ticket, table = wire.decode_ticket(request.ticket), Table(root_hash(request.cache_salt))
-        self._cuts[table] = ticket.cut
+        self._tickets[table], arrived = ticket, time.monotonic()
         self._changed()
         try:
             if request.incarnation != self._peer.incarnation:
@@ -53,28 +59,34 @@ class PrefillService(service.PrefillServicer):
                 raise ContractError(Violation.BAD_RANGE, "the ticket's cut", ticket.cut, f"1 to {len(request.tokens)}")
             self._engine.check_request(request.tokens[: ticket.cut], 0, request.audit)
             async with self._places:
-                await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
+                began, computed = await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
             sent = digest(await self._engine.read(table, request.audit_from, ticket.cut)) if request.audit else None
-            return pb.PrefillReply(cached_tokens=table.reused, audit_digest=sent)
+            queue_ms, prefill_ms = (began - arrived) * 1e3, (computed - began) * 1e3
+            return pb.PrefillReply(
+                cached_tokens=table.reused, audit_digest=sent, queue_ms=queue_ms, prefill_ms=prefill_ms
+            )
         except DisaggError as error:
             return pb.PrefillReply(failure=wire.encode_failure(error))
         finally:
             self._cache.release(table)
-            del self._cuts[table]
+            del self._tickets[table]
             self._freed.set()
             self._changed()
 
-    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int], salt: str) -> None:
-        """However this ends, nothing is using the table's blocks afterwards."""
+    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int], salt: str) -> tuple[float, float]:
+        """When computing began and ended. However this ends, nothing is using the table's blocks afterwards."""
         send = None
         try:
             async with self._turn:
                 await self._until(lambda: self._cache.admit(table, tokens, ticket.cut, ticket.cut))
+                began = time.monotonic()
                 piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=salt)
                 pin = BlockPin(self._cache, piece, table.root, tokens)
                 send = Joint(self._engine.ranks, commands.Send(ticket, piece, table.computed), pin)
                 await self._compute(send, table, tokens)
+            computed = time.monotonic()
             await send
+            return began, computed
         finally:
             if send is not None:
                 await fence(send)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -104,6 +105,9 @@ class Joint:
         self._ranks, self.ticket = ranks, call.ticket
         self._number, parts = ranks.ask(call, pin)
         self._error: BaseException | None = None
+        self.landed_at = 0.0  # when the last rank was done
+        for part in parts:
+            part.add_done_callback(lambda _: setattr(self, "landed_at", time.monotonic()))
         self._outcome = asyncio.create_task(self._gather([asyncio.wrap_future(part) for part in parts]))
 
     def done(self) -> bool:

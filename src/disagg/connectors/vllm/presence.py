@@ -14,7 +14,7 @@ from disagg import rpc
 from disagg.config.schema import Role
 from disagg.connectors.vllm.pool import find_checkpoint
 from disagg.connectors.vllm.scheduler_side import SchedulerSide
-from disagg.membership import Membership, describe_worker
+from disagg.membership import LISTED_HANDOFFS, Membership, describe_worker
 from disagg.v1 import contract_pb2, worker_pb2
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
@@ -40,13 +40,15 @@ class Presence(service.MonitorServicer, service.ConnectorServicer):
         self._thread.join()
 
     def load(self) -> pb.Load:
-        side, pool = self._side, self._block_pool
+        side, pool, moving = self._side, self._block_pool, self._side.moving()
         total = pool.num_gpu_blocks - 1  # one is vLLM's null block
         return pb.Load(
             requests=len(side.live),
             queued_tokens=side.queued_tokens,
             blocks_total=total,
             blocks_in_use=total - pool.get_num_free_blocks(),
+            blocks_pinned=sum(blocks for _, blocks in moving),
+            handoffs=[progress for progress, _ in moving[:LISTED_HANDOFFS]],
             transports=sorted(side.transports),
             fallbacks=side.fallbacks,
         )

@@ -22,6 +22,7 @@ from disagg.contract.layout import Layout
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import ContractError, DisaggError, RequestError, Violation
 from disagg.transfer.handoff import Receipt, blame
+from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from disagg.vllm_protocol import Offer, Settings
 
@@ -39,6 +40,7 @@ class _Request:
     cached: int = 0
     handoff_id: str = ""
     is_unwanted: bool = False
+    blocks: int = 0  # of vLLM's, that its handoff holds
     outcomes: list[Receipt | DisaggError] = dataclasses.field(default_factory=list)
 
 
@@ -52,7 +54,7 @@ class SchedulerSide:
         self._orders = Orders()
         self._requests: dict[str, _Request] = {}  # those whose handoff has yet to begin
         self._moving: dict[str, _Request] = {}
-        # Other threads read these, and call the next two methods.
+        # Other threads read these, and call the next three methods.
         self.live: dict[str, Any] = {}
         self.reports: OrderedDict[str, pb.HandoffOutcome] = OrderedDict()
         self.transports: frozenset[str] = frozenset()
@@ -61,6 +63,18 @@ class SchedulerSide:
     @property
     def queued_tokens(self) -> int:
         return sum(max(0, r.num_prompt_tokens - r.num_computed_tokens) for r in list(self.live.values()))
+
+    def moving(self) -> list[tuple[coordinator_pb2.Progress, int]]:
+        """Each handoff under way, and how many blocks it holds."""
+        return [
+            (
+                coordinator_pb2.Progress(
+                    handoff_id=r.handoff_id, cut=r.cut, computed=r.cut, stage="transfer" * r.is_source
+                ),
+                r.blocks,
+            )
+            for r in list(self._moving.values())
+        ]
 
     def release(self, handoff_id: str) -> None:
         for known in list(self._moving.values()):
@@ -96,7 +110,7 @@ class SchedulerSide:
         if not lacking:
             self._decline(offer)
             return self._report(known)
-        self._moving[request.request_id] = known
+        self._moving[request.request_id], known.blocks = known, _count_blocks(blocks.get_block_ids())
         try:
             if not isinstance(offer, Offer):
                 raise offer or RequestError("there is no offer")
@@ -127,6 +141,7 @@ class SchedulerSide:
         if any(group.is_state for group in self._groups):  # what vLLM computed, for the validator to compare
             piece = dataclasses.replace(piece, seed_position=request.num_computed_tokens)
         known.handoff_id, self._moving[request.request_id] = secrets.token_hex(8), known
+        known.blocks = _count_blocks(tables)
         self._orders.sends[request.request_id] = Ticket(known.handoff_id, known.cut), piece
         return Offer(
             remote_request_id=known.handoff_id,
@@ -213,3 +228,7 @@ class SchedulerSide:
             self.reports[known.handoff_id] = outcome
             if len(self.reports) > REPORTS:
                 self.reports.popitem(last=False)
+
+
+def _count_blocks(tables: Sequence[Sequence[int]]) -> int:
+    return sum(len(table) - table.count(_NULL_BLOCK) for table in tables)

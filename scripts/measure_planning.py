@@ -1,0 +1,65 @@
+"""Times what one rank does for a handoff before any byte moves: python scripts/measure_planning.py
+
+The case is 128k tokens and 80 layers with 8 KV heads, from 8 ranks to 4. Nothing is allocated but address space.
+"""
+
+import random
+import statistics
+import time
+
+import torch
+
+from disagg import Group, Layout, Pool, Slice, TensorSpec, wire
+from disagg.contract.manifest import Manifest
+from disagg.contract.route import Route
+from disagg.contract.validation import Side, check_sides, validate
+from disagg.transfer.lowering import Lowering
+
+LAYERS, BLOCK_SIZE = 80, 16
+
+
+def measure(tokens):
+    specs, blocks = [TensorSpec(name, "bfloat16", {"dim": 128}, heads=8) for name in "kv"], tokens // BLOCK_SIZE
+    groups = [Group("full", range(LAYERS), specs, blocks, BLOCK_SIZE)]
+    route, prompt = (
+        Route(*(Layout("w", groups, tensor_parallel=n) for n in (8, 4))),
+        random.choices(range(10**5), k=tokens),
+    )
+    memories = []
+    for layout in (route.source, route.destination):
+        shape = blocks, BLOCK_SIZE, 8 // layout.tensor_parallel, 128
+        layers = {name: [torch.empty(shape, dtype=torch.bfloat16) for _ in range(LAYERS)] for name in "kv"}
+        memories.append(Pool(layout, {"full": layers})._memory)
+    lanes, tables = (
+        [lane for lane in route.lanes if lane.destination_rank == 0],
+        {"full": random.sample(range(blocks), blocks)},
+    )
+    writers = [Lowering(memories[1], route, lane, memories[1].orders) for lane in lanes]  # once for each link
+    reader = Lowering(memories[0], route, lanes[0], memories[1].orders)
+
+    def destination():
+        piece = Slice.of(route.destination, prompt, tables, cut=tokens)
+        check_sides(tokens, Side("destination", route.destination, piece))
+        manifest = Manifest(route, piece)
+        for lane, lowering in zip(lanes, writers, strict=True):
+            manifest.digest(lane), lowering.region(manifest, piece)
+        return wire.encode_slice(piece)
+
+    def source():
+        piece, wanted = Slice.of(route.source, prompt, tables, cut=tokens), wire.decode_slice(request)
+        validate(route, tokens, piece, wanted)
+        manifest = Manifest(route, wanted)
+        manifest.digest(lanes[0]), reader.region(manifest, piece)
+
+    request = destination()
+    for side in (source, destination):
+        times = []
+        for _ in range(21):
+            start = time.perf_counter()
+            side()
+            times.append(time.perf_counter() - start)
+        print(f"{tokens:>9} tokens, a {side.__name__} rank: {statistics.median(times) * 1e3:.1f} ms")
+
+
+for length in (131_072, 1_310_720):
+    measure(length)
