@@ -15,7 +15,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.commands import up, write_config
 from support.oracle import SMOL
 
-SECONDS = 60
+from disagg.checkpoint import Checkpoint
+from disagg.config.schema import ModelConfig
+
+SECONDS = 50
 LOCAL = {"routing": {"local_prefill_tokens": 10**6}}
 SETUPS = {
     "disaggregated, a core each": {"prefill": {"threads": 1}, "decode": {"threads": 1}},
@@ -41,6 +44,7 @@ for name, sections in SETUPS.items():
             "--streaming",
         ]
         common += ["--extra-inputs", "ignore_eos:true", "--benchmark-duration", SECONDS, "--random-seed", 1]
+        common += ["--tokenizer", Checkpoint(ModelConfig(), weights=False).folder]
         common += ["--no-gpu-telemetry", "--no-server-metrics", "--ui-type", "none", "--workers-max", 1]
         clients = [
             subprocess.Popen(

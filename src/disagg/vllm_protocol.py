@@ -40,7 +40,7 @@ class Offer(BaseModel):
     do_remote_decode: Literal[False] = False
     remote_request_id: Annotated[str, Field(max_length=256)]  # the handoff's id
     remote_num_tokens: Annotated[int, Field(ge=1, lt=2**31)]  # the cut
-    remote_sources: Annotated[list[Address], Field(min_length=1, max_length=1024)]
+    remote_sources: Annotated[list[Address], Field(min_length=1, max_length=64)]
     remote_lease: Duration = 30.0
     remote_cached_tokens: int = 0
 

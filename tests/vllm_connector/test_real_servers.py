@@ -1,5 +1,6 @@
 """Real vLLM servers. These skip unless the installed vLLM can serve on this machine."""
 
+import itertools
 import json
 import time
 
@@ -79,8 +80,9 @@ def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, t
             assert_as_generate(SMOL, prompt, http.post("/v1/completions", json=greedy(prompt, 8)))
             for prompt in (text[:2], text[100:133], text[300:400], text[300:450])
         ]
-        with http.stream("POST", "/v1/completions", json=greedy(text[:50], 500) | {"stream": True}) as abandoned:
-            next(abandoned.iter_lines())
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "ignore_eos": True}
+        with http.stream("POST", "/v1/chat/completions", json=chat) as abandoned:
+            assert len(list(itertools.islice(filter(None, abandoned.iter_lines()), 24))) == 24, "vLLM's own limit is 16"
 
         def in_use():
             time.sleep(0.2)

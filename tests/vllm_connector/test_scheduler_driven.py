@@ -127,6 +127,14 @@ def test_an_abort_frees_both_sides_long_before_the_lease_ends(pair, steps):
     assert both.serve(prompt) == ("length", 1)
 
 
+def test_a_request_that_decode_turns_away_frees_prefill(pair):
+    both = pair(extra={"kv_lease_duration": 600})
+    name, params = both.prefill(prompt_of(100))
+    both.decode.add(name, [0], 1, params)  # as vLLM's front end reports it
+    both.decode.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+    both.assert_nothing_is_held()
+
+
 @pytest.mark.parametrize(("policy", "result"), [("recompute", ("length", 40)), ("fail", ("error", 0))])
 @pytest.mark.parametrize("kinds", [("full",) * 2, HYBRID], ids=["full", "hybrid"])
 def test_a_lost_prefill_worker_obeys_the_policy(pair, kinds, policy, result):

@@ -103,6 +103,8 @@ def _best_nixl(
     if path == "tcp":
         base["UCX_TLS"] = "tcp" if on_host else "tcp,cuda_copy"
         other = "none", {name: value for key, value in UCX_SETTINGS.items() if "TCP" in (name := f"UCX_{key}")}
+    elif path == "shm" and not on_host:
+        base["UCX_TLS"] = "sm,cuda_copy"
     version, best = importlib.metadata.version(str(nixl_peer.installed())), dict[str, Entry]()
     for errors, settings in (("none", {}), other):
         pair = stack.enter_context(Pair(workload, transfer, environment=base | settings))

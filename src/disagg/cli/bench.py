@@ -51,6 +51,8 @@ def run_bench(
         raise ConfigError(f"--plot: {plot} must be in a folder that exists, and end in {' or '.join(_PICTURES)}.")
     if plot and not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib, which disagg's `bench` extra has.")
+    if peers and (busy or config.transfer.path == "rdma"):
+        raise ConfigError("--peers cannot go with --busy or with RDMA, where the others would not run on equal terms.")
     if busy and len(os.sched_getaffinity(0)) < 2:
         raise ConfigError("--busy needs two cores.")
     Fabric(config.transfer, loopback=True, device=workload.device).close()  # so that a refusal names its line

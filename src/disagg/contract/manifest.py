@@ -59,7 +59,7 @@ class Manifest:
 
         `groups` are that side's, in the destination's order.
         """
-        rows, ends = np.zeros((sum(map(len, self._needed)), 3), np.int64), []
+        rows, ends = np.empty((sum(map(len, self._needed)), 3), np.int64), []
         stop = 0
         for index, (group, tokens) in enumerate(zip(groups, self._needed, strict=True)):
             mine = rows[stop : (stop := stop + len(tokens))]

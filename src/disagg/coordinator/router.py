@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from disagg.config.schema import RoutingConfig
 from disagg.coordinator.registry import Member, Registry
@@ -19,12 +20,12 @@ class Router:
         """The cut leaves decode the prompt's last token, so that all sampling is done there."""
         decoders, cut = self._decoders(request), request.prompt_tokens - 1
         if cut == 0 or request.prompt_tokens <= self._config.local_prefill_tokens:
-            return pb.Pairing(decode=self._pick(decoders, _requests).worker.peer)
+            return _pairing(self._pick(decoders, _requests))
 
         partners = {decode: self._registry.partners(decode) for decode in decoders}
         if not any(partners.values()):
             decode = self._pick(decoders, _requests)
-            return pb.Pairing(decode=decode.worker.peer, fallback=self._why_alone(decode))
+            return _pairing(decode, fallback=self._why_alone(decode))
         fitting = {decode: [p for p in prefills if cut <= p.worker.max_tokens] for decode, prefills in partners.items()}
         if not any(fitting.values()):
             most = 1 + max(prefill.worker.max_tokens for prefills in partners.values() for prefill in prefills)
@@ -34,7 +35,7 @@ class Router:
         prefill = self._pick(fitting[decode], lambda member: member.load.queued_tokens)
         prefill.load.queued_tokens += cut
         ticket = contract_pb2.Ticket(handoff_id=self._new_id(), cut=cut)
-        return pb.Pairing(decode=decode.worker.peer, prefill=prefill.worker.peer, ticket=ticket)
+        return _pairing(decode, prefill=prefill.worker.peer, ticket=ticket)
 
     def _decoders(self, request: pb.PairRequest) -> list[Member]:
         if request.prompt_tokens < 1:
@@ -67,6 +68,10 @@ class Router:
             if other is decode:
                 return f"{prefill.id} and {decode.id} cannot pair: {error}"
         return "no prefill worker is ready"
+
+
+def _pairing(decode: Member, **rest: Any) -> pb.Pairing:
+    return pb.Pairing(decode=decode.worker.peer, max_tokens=decode.worker.max_tokens, **rest)
 
 
 def _requests(member: Member) -> int:

@@ -38,7 +38,7 @@ class VllmClient:
         """Closing the generator aborts the request."""
         peer, sampling = request.pairing.decode, request.sampling
         body = _prompt(request) | {
-            "max_tokens": sampling.max_tokens or None,
+            "max_tokens": sampling.max_tokens or request.pairing.max_tokens - len(request.tokens),  # null would be 16
             "temperature": sampling.temperature,
             "top_p": sampling.top_p or 1.0,
             "seed": sampling.seed if sampling.HasField("seed") else None,

@@ -26,6 +26,7 @@ class Lowering:
         """`piece` is this side's slice, and must have been validated: its ids become addresses."""
         rows = manifest.locate(self._groups, piece)
         units = np.empty((len(rows), 4), np.uint64)
-        units[:, :2] = self._first_runs if len(self._groups) == 1 else self._first_runs[rows[:, 0]]
-        units[:, 2:] = rows[:, 1:]
+        firsts = self._first_runs[0] if len(self._groups) == 1 else self._first_runs[rows[:, 0]].T
+        for column, values in enumerate((*firsts, rows[:, 1], rows[:, 2])):  # numpy keeps the GIL for short columns
+            units[:, column] = values
         return Region(self._runs, units)

@@ -20,6 +20,7 @@ from disagg.v1 import transfer_pb2 as pb
 from disagg.v1 import transfer_pb2_grpc as service
 
 log = logging.getLogger(__name__)
+MAX_DIALS = 128  # at once; each takes a thread and a UCX worker, and a client may have chosen the address
 
 
 class Peers(service.TransferServicer):
@@ -62,6 +63,9 @@ class Peers(service.TransferServicer):
         with self._lock:
             self.forget_closed()
             if address not in self._dialled:
+                if sum(not future.done() for future in self._dialled.values()) >= MAX_DIALS:
+                    (refused := Future[Link]()).set_exception(PeerLostError(f"{MAX_DIALS} sources have yet to answer"))
+                    return refused
                 self._dialled[address] = future = Future[Link]()
                 threading.Thread(target=self._dial, args=(address, future), name="disagg-dial", daemon=True).start()
             return self._dialled[address]

@@ -86,6 +86,11 @@ class Fabric:
             raise _unavailable(path, f"UCX says: {error}") from None
         if path not in ("auto", "cuda_ipc", found):  # cuda_ipc is between processes, so each link checks it
             raise _unavailable(path, f"UCX would use {found}")
+        if device != "cpu" and "cuda_copy/" not in loop.describe(self._context.handle):
+            problem = f"the UCX from the {library.load()} cannot read GPU memory, as it has no cuda_copy transport"
+            raise SettingError(
+                "transfer.ucx_library", f"{problem}. Use wheel or one built with CUDA, and check UCX_TLS."
+            )
         self.stager = None
         if device != "cpu" or path == "rdma" or config.staging == "always" or not library.is_native(loop):
             self.stager = Stager(kernels_for(device, loop), config.staging_size, config.message_size)

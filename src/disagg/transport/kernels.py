@@ -14,6 +14,7 @@ class Kernels(Protocol):
     on_device: bool
 
     def mark(self) -> Mark | None: ...
+    def adopt_thread(self) -> None: ...
     def allocate(self, size: int) -> tuple[int, object]:
         """An address, and what keeps it valid."""
 
@@ -63,6 +64,9 @@ class HostKernels:
 
     def mark(self) -> None:
         return None
+
+    def adopt_thread(self) -> None:
+        """Any thread will do."""
 
     def allocate(self, size: int) -> tuple[int, object]:
         memory = np.empty(size, np.uint8)

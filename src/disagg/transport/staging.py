@@ -119,6 +119,7 @@ class Stager:
         return waiting
 
     def _run(self) -> None:
+        self.kernels.adopt_thread()
         waiting = False
         while True:
             try:

@@ -113,6 +113,10 @@ class TritonKernels:
     def mark(self) -> Mark | None:
         return torch.cuda.current_stream(self._device).record_event() if self.on_device else None
 
+    def adopt_thread(self) -> None:
+        if self.on_device:  # or asking after an event would make a context on GPU 0
+            torch.cuda.set_device(self._device)
+
     def allocate(self, size: int) -> tuple[int, object]:
         with self._own_stream():
             memory = torch.empty(size, dtype=torch.uint8, device=self._device)

@@ -127,7 +127,9 @@ class Handle:
             self._endpoint.close_blocking()
             self.worker.cancel_inflight_requests()
         finally:
+            frames = [frame for _, frame in (*self._inbox, *self._outbox)]  # they must outlive the worker
             self._streams, self._inbox, self._outbox, self._endpoint, self.worker = {}, deque(), deque(), None, None
+            frames.clear()
             self.events.put((EVENT_CLOSED, 0, 0, 0, self._fault.encode()))
             self.events.put(None)
 
@@ -139,7 +141,6 @@ class Handle:
             if not self.worker.progress_once():
                 break
             busy = True
-        self._endpoint.raise_on_error()
         while (found := self.worker.tag_probe(api.UCXXTag(0), api.UCXXTagMask(0), remove=True)).matched:
             self._take(found)
             busy = True
@@ -149,7 +150,11 @@ class Handle:
             self._hear(bytes(frame[_HEADER.size :]), *_HEADER.unpack_from(frame))
         while self._outbox and self._outbox[0][0].completed:
             self._outbox.popleft()[0].check_error()
-        return any([self._step(number, stream) for number, stream in list(self._streams.items())]) or busy  # noqa: C419
+        for number, stream in list(self._streams.items()):
+            if self._step(number, stream):
+                busy, self._heard_at = True, time.monotonic()
+        self._endpoint.raise_on_error()  # last, so that what a dying peer had sent still counts
+        return busy
 
     def _frame(self, kind: int, stream: int, value: int = 0, note: bytes = b"") -> None:
         frame = _HEADER.pack(self._link, kind, stream, value) + note

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64isagg/v1/coordinator.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"j\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x1a\n\x12transfer_addresses\x18\x04 \x03(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\",\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\"\xab\x01\n\x06Worker\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.disagg.v1.Role\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12\x1f\n\x05model\x18\x06 \x01(\x0b\x32\x10.disagg.v1.Model\"\xc6\x02\n\x04Load\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x14\n\x0c\x62locks_total\x18\x03 \x01(\x03\x12\x15\n\rblocks_in_use\x18\x04 \x01(\x03\x12\x13\n\x0bslots_total\x18\x05 \x01(\x03\x12\x14\n\x0cslots_in_use\x18\x06 \x01(\x03\x12\x12\n\ntransports\x18\x07 \x03(\t\x12\x16\n\x0estale_messages\x18\x08 \x01(\x03\x12\x11\n\tfallbacks\x18\t \x01(\x03\x12\x13\n\x0bpreemptions\x18\n \x01(\x03\x12\x15\n\rblocks_cached\x18\x0b \x01(\x03\x12\x14\n\x0cslots_cached\x18\x0c \x01(\x03\x12\x15\n\rblocks_pinned\x18\r \x01(\x03\x12%\n\x08handoffs\x18\x0e \x03(\x0b\x32\x13.disagg.v1.Progress\"L\n\x08Progress\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0b\n\x03\x63ut\x18\x02 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x03 \x01(\x05\x12\r\n\x05stage\x18\x04 \x01(\t\"M\n\rRegisterReply\x12\x1a\n\x12heartbeat_interval\x18\x01 \x01(\x01\x12\x14\n\x07refusal\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_refusal\"D\n\x04\x42\x65\x61t\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04load\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.Load\"\x10\n\x0eHeartbeatReply\"h\n\x0bPairRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12$\n\x05model\x18\x03 \x01(\x0b\x32\x10.disagg.v1.ModelH\x00\x88\x01\x01\x42\x08\n\x06_model\"\xb4\x01\n\x07Pairing\x12\x1f\n\x06\x64\x65\x63ode\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12%\n\x07prefill\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.PeerH\x00\x88\x01\x01\x12&\n\x06ticket\x18\x03 \x01(\x0b\x32\x11.disagg.v1.TicketH\x01\x88\x01\x01\x12\x15\n\x08\x66\x61llback\x18\x04 \x01(\tH\x02\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_ticketB\x0b\n\t_fallback\"c\n\tPairReply\x12%\n\x07pairing\x18\x01 \x01(\x0b\x32\x12.disagg.v1.PairingH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"Q\n\x0b\x44\x65\x63laration\x12!\n\x06layout\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\"\x89\x01\n\x0fValidateRequest\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12&\n\x06source\x18\x02 \x01(\x0b\x32\x16.disagg.v1.Declaration\x12+\n\x0b\x64\x65stination\x18\x03 \x01(\x0b\x32\x16.disagg.v1.Declaration\"E\n\rValidateReply\x12(\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\" \n\rStatusRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"_\n\x0cWorkerStatus\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Worker\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1d\n\x04load\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.Load\"P\n\x08Mismatch\x12\x0f\n\x07prefill\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\t\x12#\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.disagg.v1.Failure\"\xec\x01\n\x0bStatusReply\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.disagg.v1.WorkerStatus\x12\'\n\nmismatches\x18\x02 \x03(\x0b\x32\x13.disagg.v1.Mismatch\x12\x11\n\tcan_serve\x18\x03 \x01(\x08\x12\x11\n\tvalidated\x18\x04 \x01(\x03\x12\x34\n\x07refused\x18\x05 \x03(\x0b\x32#.disagg.v1.StatusReply.RefusedEntry\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\xb5\x02\n\x0b\x43oordinator\x12\x37\n\x08Register\x12\x11.disagg.v1.Worker\x1a\x18.disagg.v1.RegisterReply\x12\x39\n\tHeartbeat\x12\x0f.disagg.v1.Beat\x1a\x19.disagg.v1.HeartbeatReply(\x01\x12\x34\n\x04Pair\x12\x16.disagg.v1.PairRequest\x1a\x14.disagg.v1.PairReply\x12@\n\x08Validate\x12\x1a.disagg.v1.ValidateRequest\x1a\x18.disagg.v1.ValidateReply\x12:\n\x06Status\x12\x18.disagg.v1.StatusRequest\x1a\x16.disagg.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64isagg/v1/coordinator.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"j\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x1a\n\x12transfer_addresses\x18\x04 \x03(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\",\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\"\xab\x01\n\x06Worker\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.disagg.v1.Role\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12\x1f\n\x05model\x18\x06 \x01(\x0b\x32\x10.disagg.v1.Model\"\xc6\x02\n\x04Load\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x14\n\x0c\x62locks_total\x18\x03 \x01(\x03\x12\x15\n\rblocks_in_use\x18\x04 \x01(\x03\x12\x13\n\x0bslots_total\x18\x05 \x01(\x03\x12\x14\n\x0cslots_in_use\x18\x06 \x01(\x03\x12\x12\n\ntransports\x18\x07 \x03(\t\x12\x16\n\x0estale_messages\x18\x08 \x01(\x03\x12\x11\n\tfallbacks\x18\t \x01(\x03\x12\x13\n\x0bpreemptions\x18\n \x01(\x03\x12\x15\n\rblocks_cached\x18\x0b \x01(\x03\x12\x14\n\x0cslots_cached\x18\x0c \x01(\x03\x12\x15\n\rblocks_pinned\x18\r \x01(\x03\x12%\n\x08handoffs\x18\x0e \x03(\x0b\x32\x13.disagg.v1.Progress\"L\n\x08Progress\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0b\n\x03\x63ut\x18\x02 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x03 \x01(\x05\x12\r\n\x05stage\x18\x04 \x01(\t\"M\n\rRegisterReply\x12\x1a\n\x12heartbeat_interval\x18\x01 \x01(\x01\x12\x14\n\x07refusal\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_refusal\"D\n\x04\x42\x65\x61t\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04load\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.Load\"\x10\n\x0eHeartbeatReply\"h\n\x0bPairRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12$\n\x05model\x18\x03 \x01(\x0b\x32\x10.disagg.v1.ModelH\x00\x88\x01\x01\x42\x08\n\x06_model\"\xc8\x01\n\x07Pairing\x12\x1f\n\x06\x64\x65\x63ode\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12%\n\x07prefill\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.PeerH\x00\x88\x01\x01\x12&\n\x06ticket\x18\x03 \x01(\x0b\x32\x11.disagg.v1.TicketH\x01\x88\x01\x01\x12\x15\n\x08\x66\x61llback\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x42\n\n\x08_prefillB\t\n\x07_ticketB\x0b\n\t_fallback\"c\n\tPairReply\x12%\n\x07pairing\x18\x01 \x01(\x0b\x32\x12.disagg.v1.PairingH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"Q\n\x0b\x44\x65\x63laration\x12!\n\x06layout\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\"\x89\x01\n\x0fValidateRequest\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12&\n\x06source\x18\x02 \x01(\x0b\x32\x16.disagg.v1.Declaration\x12+\n\x0b\x64\x65stination\x18\x03 \x01(\x0b\x32\x16.disagg.v1.Declaration\"E\n\rValidateReply\x12(\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\" \n\rStatusRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"_\n\x0cWorkerStatus\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Worker\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1d\n\x04load\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.Load\"P\n\x08Mismatch\x12\x0f\n\x07prefill\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\t\x12#\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.disagg.v1.Failure\"\xec\x01\n\x0bStatusReply\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.disagg.v1.WorkerStatus\x12\'\n\nmismatches\x18\x02 \x03(\x0b\x32\x13.disagg.v1.Mismatch\x12\x11\n\tcan_serve\x18\x03 \x01(\x08\x12\x11\n\tvalidated\x18\x04 \x01(\x03\x12\x34\n\x07refused\x18\x05 \x03(\x0b\x32#.disagg.v1.StatusReply.RefusedEntry\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\xb5\x02\n\x0b\x43oordinator\x12\x37\n\x08Register\x12\x11.disagg.v1.Worker\x1a\x18.disagg.v1.RegisterReply\x12\x39\n\tHeartbeat\x12\x0f.disagg.v1.Beat\x1a\x19.disagg.v1.HeartbeatReply(\x01\x12\x34\n\x04Pair\x12\x16.disagg.v1.PairRequest\x1a\x14.disagg.v1.PairReply\x12@\n\x08Validate\x12\x1a.disagg.v1.ValidateRequest\x1a\x18.disagg.v1.ValidateReply\x12:\n\x06Status\x12\x18.disagg.v1.StatusRequest\x1a\x16.disagg.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATUSREPLY_REFUSEDENTRY']._loaded_options = None
   _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=2106
-  _globals['_ROLE']._serialized_end=2169
+  _globals['_ROLE']._serialized_start=2126
+  _globals['_ROLE']._serialized_end=2189
   _globals['_PEER']._serialized_start=68
   _globals['_PEER']._serialized_end=174
   _globals['_MODEL']._serialized_start=176
@@ -55,25 +55,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAIRREQUEST']._serialized_start=970
   _globals['_PAIRREQUEST']._serialized_end=1074
   _globals['_PAIRING']._serialized_start=1077
-  _globals['_PAIRING']._serialized_end=1257
-  _globals['_PAIRREPLY']._serialized_start=1259
-  _globals['_PAIRREPLY']._serialized_end=1358
-  _globals['_DECLARATION']._serialized_start=1360
-  _globals['_DECLARATION']._serialized_end=1441
-  _globals['_VALIDATEREQUEST']._serialized_start=1444
-  _globals['_VALIDATEREQUEST']._serialized_end=1581
-  _globals['_VALIDATEREPLY']._serialized_start=1583
-  _globals['_VALIDATEREPLY']._serialized_end=1652
-  _globals['_STATUSREQUEST']._serialized_start=1654
-  _globals['_STATUSREQUEST']._serialized_end=1686
-  _globals['_WORKERSTATUS']._serialized_start=1688
-  _globals['_WORKERSTATUS']._serialized_end=1783
-  _globals['_MISMATCH']._serialized_start=1785
-  _globals['_MISMATCH']._serialized_end=1865
-  _globals['_STATUSREPLY']._serialized_start=1868
-  _globals['_STATUSREPLY']._serialized_end=2104
-  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_start=2058
-  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_end=2104
-  _globals['_COORDINATOR']._serialized_start=2172
-  _globals['_COORDINATOR']._serialized_end=2481
+  _globals['_PAIRING']._serialized_end=1277
+  _globals['_PAIRREPLY']._serialized_start=1279
+  _globals['_PAIRREPLY']._serialized_end=1378
+  _globals['_DECLARATION']._serialized_start=1380
+  _globals['_DECLARATION']._serialized_end=1461
+  _globals['_VALIDATEREQUEST']._serialized_start=1464
+  _globals['_VALIDATEREQUEST']._serialized_end=1601
+  _globals['_VALIDATEREPLY']._serialized_start=1603
+  _globals['_VALIDATEREPLY']._serialized_end=1672
+  _globals['_STATUSREQUEST']._serialized_start=1674
+  _globals['_STATUSREQUEST']._serialized_end=1706
+  _globals['_WORKERSTATUS']._serialized_start=1708
+  _globals['_WORKERSTATUS']._serialized_end=1803
+  _globals['_MISMATCH']._serialized_start=1805
+  _globals['_MISMATCH']._serialized_end=1885
+  _globals['_STATUSREPLY']._serialized_start=1888
+  _globals['_STATUSREPLY']._serialized_end=2124
+  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_start=2078
+  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_end=2124
+  _globals['_COORDINATOR']._serialized_start=2192
+  _globals['_COORDINATOR']._serialized_end=2501
 # @@protoc_insertion_point(module_scope)

@@ -130,16 +130,18 @@ class PairRequest(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Pairing(_message.Message):
-    __slots__ = ("decode", "prefill", "ticket", "fallback")
+    __slots__ = ("decode", "prefill", "ticket", "fallback", "max_tokens")
     DECODE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     decode: Peer
     prefill: Peer
     ticket: _contract_pb2.Ticket
     fallback: str
-    def __init__(self, decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., fallback: _Optional[str] = ...) -> None: ...
+    max_tokens: int
+    def __init__(self, decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., fallback: _Optional[str] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class PairReply(_message.Message):
     __slots__ = ("pairing", "failure")

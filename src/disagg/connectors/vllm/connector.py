@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from disagg.config.schema import Role
 from disagg.connectors.vllm.groups import read_groups
 from disagg.connectors.vllm.messages import Greeting, Orders, Outcomes
-from disagg.connectors.vllm.pool import make_pool
+from disagg.connectors.vllm.pool import make_mappable, make_pool
 from disagg.connectors.vllm.presence import Presence
 from disagg.connectors.vllm.scheduler_side import SchedulerSide
 from disagg.connectors.vllm.worker_side import WorkerSide
@@ -72,7 +72,7 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.take_orders()
+        return self._scheduler.take_orders(idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if outcomes := connector_output.kv_connector_worker_meta:
@@ -91,6 +91,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
+        if self._kv_transfer_config.is_kv_producer and self._settings.transfer.map_pools:
+            make_mappable(kv_caches)
         rank = parallel_state.get_tensor_model_parallel_rank()
         pool = make_pool(self._vllm_config, self._groups, kv_caches, rank, self._settings.weights)
         self._worker = WorkerSide(pool, self._settings)

@@ -30,6 +30,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
     releases: list[str] = field(default_factory=list)  # sends that nobody will ask for
     renewals: list[Offer] = field(default_factory=list)
     declines: list[Offer] = field(default_factory=list)
+    idle: bool = False  # the step computes nothing
 
 
 @dataclass

@@ -13,7 +13,7 @@ from disagg.connectors.vllm.formats import Part, attention_parts, state_parts
 from disagg.connectors.vllm.groups import CacheGroup, unknown_format
 from disagg.contract.layout import Group, Layout
 from disagg.errors import ConfigError, SettingError
-from disagg.transfer.pool import Pool
+from disagg.transfer.pool import Pool, allocate
 
 _AS_IN_TRANSFORMERS = ("llama",)  # model types whose cached values have been compared with the reference engine's
 
@@ -26,6 +26,16 @@ def find_checkpoint(vllm_config: Any, *, weights: bool) -> Checkpoint:
     except SettingError as error:
         remedy = " To name them instead, set `weights` in kv_connector_extra_config." * weights
         raise ConfigError(f"disagg's connector cannot identify the model: {error.problem}{remedy}") from None
+
+
+def make_mappable(pages: Mapping[str, torch.Tensor]) -> None:
+    """Move a host cache into memory that a destination can map. vLLM's views of it follow, as they share the storage."""
+    storages = {page.untyped_storage().data_ptr(): page.untyped_storage() for page in pages.values() if page.is_cpu}
+    for storage in storages.values():
+        if hasattr(storage, "_swap_data_ptr_"):  # private to torch; without it each byte is copied twice
+            shared = allocate([storage.nbytes()], torch.uint8).untyped_storage()
+            shared.copy_(storage)
+            storage._swap_data_ptr_(shared)
 
 
 def make_pool(

@@ -80,7 +80,7 @@ class Presence(service.MonitorServicer, service.ConnectorServicer):
             transfer_addresses=self._side.addresses,
             http_address=settings.http_address,
         )
-        limit = self._vllm_config.model_config.max_model_len
+        limit = self._vllm_config.model_config.max_model_len - 2 * (self._role == "prefill")  # it runs past the cut
         worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint)
         service.add_MonitorServicer_to_server(self, server)
         service.add_ConnectorServicer_to_server(self, server)

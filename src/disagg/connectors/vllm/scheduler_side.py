@@ -86,11 +86,13 @@ class SchedulerSide:
     def add(self, request: Any) -> None:
         self.live[request.request_id] = request
         params, cut = request.kv_transfer_params or {}, len(request.prompt_token_ids or ()) - 1
-        if cut < 1 or request.prompt_embeds is not None:  # embeddings have no hash to check
-            return
-        if params.get("do_remote_prefill"):
+        # Embeddings have no hash to check. A request for prompt logprobs computes its whole prompt in any case.
+        can_move = cut >= 1 and request.prompt_embeds is None and not _skips_caches(request)
+        if params.get("do_remote_prefill") and can_move:
             self._requests[request.request_id] = _Request(cut, False, self._read_offer(params))
-        elif params.get("do_remote_decode") and self._roles.is_kv_producer:
+        elif params.get("do_remote_prefill"):  # also how vLLM says that it has turned a request away
+            self._decline(self._read_offer(params))
+        elif params.get("do_remote_decode") and can_move and self._roles.is_kv_producer:
             self._requests[request.request_id] = _Request(cut, True)
             if any(group.window or group.is_state for group in self._groups):
                 self._stop_at(request, cut)
@@ -151,12 +153,13 @@ class SchedulerSide:
             remote_cached_tokens=min(known.cached, known.cut),
         )
 
-    def take_orders(self) -> Orders:
+    def take_orders(self, *, idle: bool) -> Orders:
         orders, self._orders, now = self._orders, Orders(), time.monotonic()
         for known in self._requests.values():
             if isinstance(known.offer, Offer) and now >= known.renew_at:
                 orders.renewals.append(known.offer)
-                known.renew_at = now + max(0.1, known.offer.remote_lease / 6)
+                known.renew_at = now + max(0.3, known.offer.remote_lease / 6)
+        orders.idle = idle
         orders.releases = [request for request, known in self._moving.items() if known.is_unwanted]
         return orders
 
@@ -228,6 +231,10 @@ class SchedulerSide:
             self.reports[known.handoff_id] = outcome
             if len(self.reports) > REPORTS:
                 self.reports.popitem(last=False)
+
+
+def _skips_caches(request: Any) -> bool:
+    return bool(getattr(request, "skip_reading_external_kv", request.skip_reading_prefix_cache))
 
 
 def _count_blocks(tables: Sequence[Sequence[int]]) -> int:

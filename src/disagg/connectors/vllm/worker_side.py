@@ -1,5 +1,7 @@
 """The connector's half in each of vLLM's ranks: it runs the handoffs that the scheduler's half orders."""
 
+import contextlib
+
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from disagg.config.values import join_address, split_address
@@ -11,9 +13,11 @@ from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.pool import Pool
 from disagg.vllm_protocol import Settings
 
+_NAP_SECONDS = 0.005  # vLLM would otherwise spin through empty steps, taking the core that a handoff needs
+
 
 class WorkerSide:
-    """Called on the model's thread, and never waits for a peer."""
+    """Called on the model's thread, which it holds up only briefly, and only in steps that compute nothing."""
 
     def __init__(self, pool: Pool, settings: Settings) -> None:
         transfer, coordinator, nics = settings.transfer, settings.coordinator, settings.nics
@@ -45,6 +49,9 @@ class WorkerSide:
             self._agent.renew(offer.ticket, offer.remote_sources)
         for offer in orders.declines if self._is_first else ():
             self._agent.decline(offer.ticket, offer.remote_sources)
+        if orders.idle and isinstance(oldest := next(iter((self._loads or self._sends).values()), None), Handoff):
+            with contextlib.suppress(TimeoutError, DisaggError):
+                oldest.wait(_NAP_SECONDS)
 
     def results(self, ended: set[str]) -> KVConnectorTransferResults:
         """vLLM frees a request's blocks once every rank has reported it, so nothing is reported before its fence."""
