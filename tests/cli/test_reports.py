@@ -28,6 +28,7 @@ def config(kimi, tmp_path):
     return write_config(tmp_path, model={"name": kimi}, transfer={"path": "tcp"}, **pools)
 
 
+@pytest.mark.soak
 def test_verify_passes_the_shipped_config_that_has_everything_on(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     result = run("verify", ROOT / "configs" / "everything.yaml", "--json", env=environment)

@@ -29,7 +29,7 @@ def find_checkpoint(vllm_config: Any, *, weights: bool) -> Checkpoint:
 
 
 def make_mappable(pages: Mapping[str, torch.Tensor]) -> None:
-    """Move a host cache into memory that a destination can map. vLLM's views of it follow, as they share the storage."""
+    """Move a host cache into memory that a destination can map. All views of its storage follow."""
     storages = {page.untyped_storage().data_ptr(): page.untyped_storage() for page in pages.values() if page.is_cpu}
     for storage in storages.values():
         if hasattr(storage, "_swap_data_ptr_"):  # private to torch; without it each byte is copied twice
