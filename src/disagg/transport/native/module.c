@@ -45,7 +45,8 @@ static PyObject *create_context(UNUSED PyObject *module, PyObject *args) {
                                .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
                                .mt_workers_shared = 1};
     ucp_context_h context;
-    status = ucp_init(&parameters, config, &context);
+    /* The oldest API that this uses, not that of the headers: it may be built against a newer UCX than it loads. */
+    status = ucp_init_version(1, 19, &parameters, config, &context);
     ucp_config_release(config);
     return status == UCS_OK ? PyCapsule_New(context, CONTEXT, destroy_context) : raise_status(status);
 }
