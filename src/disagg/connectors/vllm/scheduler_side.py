@@ -234,7 +234,7 @@ class SchedulerSide:
 
 
 def _skips_caches(request: Any) -> bool:
-    return bool(getattr(request, "skip_reading_external_kv", request.skip_reading_prefix_cache))
+    return any(getattr(request, name, False) for name in ("skip_reading_external_kv", "skip_reading_prefix_cache"))
 
 
 def _count_blocks(tables: Sequence[Sequence[int]]) -> int:
