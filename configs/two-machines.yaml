@@ -3,7 +3,8 @@
 #   on front:  disagg coordinator FILE;  disagg decode FILE;  disagg gateway FILE
 #   on back:   disagg prefill FILE
 #
-# Nothing is authenticated or encrypted, so use a network that you trust.
+# Give every process the same DISAGG_TOKEN, and the gateway a DISAGG_API_KEY. UCX traffic is not encrypted, so use a
+# network that you trust.
 
 coordinator:
   address: front.example:50051

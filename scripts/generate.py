@@ -8,6 +8,7 @@ import typing
 from pathlib import Path
 
 from grpc_tools import protoc
+from pydantic_core import PydanticUndefined
 
 from disagg.config.schema import Config, Section
 from disagg.config.values import format_size
@@ -24,6 +25,8 @@ def write_stubs(root):
 
 
 def show(name, value):
+    if value is PydanticUndefined:
+        return "required"
     if name in ("cache_size", "message_size", "staging_size"):
         return f"`{format_size(value).replace(' ', '')}`"
     if name.endswith("_timeout"):

@@ -45,10 +45,17 @@ def agent():
     agents = []
 
     def make(pool, control=None, **options):
-        arguments = {name: options.pop(name) for name in ("clock", "address", "advertise", "nic") if name in options}
+        arguments = {
+            name: options.pop(name) for name in ("clock", "address", "advertise", "nic", "security") if name in options
+        }
         agents.append(Agent(pool, TransferConfig(**{"message_size": 1024} | options), control=control, **arguments))
         return agents[-1]
 
     yield make
     for made in agents:
         made.close()
+
+
+@pytest.fixture(scope="session")
+def llama(random_model):
+    return random_model("llama")

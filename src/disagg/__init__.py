@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from disagg.config.schema import TransferConfig
+    from disagg.config.schema import SecurityConfig, TransferConfig
     from disagg.contract.layout import Group, Layout, TensorSpec
     from disagg.contract.slices import Slice, Ticket
     from disagg.errors import (
@@ -41,6 +41,7 @@ __all__ = [
     "Pool",
     "Receipt",
     "Receive",
+    "SecurityConfig",
     "Send",
     "Slice",
     "TensorSpec",

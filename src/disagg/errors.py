@@ -34,6 +34,14 @@ class UnavailableError(DisaggError):
     """A process that the work needs is not running, or not ready."""
 
 
+class OverloadedError(UnavailableError):
+    """A queue is full. The gateway answers 429."""
+
+
+class DeadlineError(DisaggError):
+    """A request ran past `gateway.request_timeout`. The gateway answers 504."""
+
+
 class HandoffError(DisaggError):
     """A handoff ended without a commit. Its blocks are no longer touched, and the destination's hold nothing valid."""
 

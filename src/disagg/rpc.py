@@ -1,68 +1,82 @@
-"""What every gRPC server and client here has in common."""
+"""Every gRPC server and channel is made here, so that all have the same TLS, token, limits and patience."""
 
-import ipaddress
-import socket
-from typing import Protocol
+import functools
+import hmac
+import ssl
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from disagg.config.values import join_address, split_address, split_advertised
+from disagg.addresses import bind, reachable
+from disagg.config.schema import Config, SecurityConfig, TlsConfig
+from disagg.config.values import host_of, join_address
 from disagg.errors import SettingError
 
 MAX_MESSAGE_BYTES = 256 * 2**20
-
-OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
-    ("grpc.enable_http_proxy", 0),  # a proxy in the environment is for the model hub, not for the cluster
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
+_REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the call does not carry this cluster's security.token"
 
 
-class Server(Protocol):
-    def add_insecure_port(self, address: str) -> int: ...
+class Network:
+    """A peer that does not answer a ping within about `patience` seconds is given up, with all its calls."""
 
+    def __init__(self, security: SecurityConfig, patience: float) -> None:
+        self._token = security.secret and f"Bearer {security.secret}"
+        self._credentials = security.tls and _credentials(security.tls)
+        self._name = [("grpc.ssl_target_name_override", tls.name)] if (tls := security.tls) and tls.name else []
+        milliseconds = max(400, min(int(patience * 1e3), 2**30))
+        self._options: list[tuple[str, Any]] = [
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
+            ("grpc.enable_http_proxy", 0),  # a proxy in the environment is for the model hub, not for the cluster
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.min_reconnect_backoff_ms", milliseconds),  # despite its name, how long connecting may take
+            ("grpc.keepalive_time_ms", milliseconds // 4),
+            ("grpc.keepalive_timeout_ms", milliseconds),
+            ("grpc.http2.ping_timeout_ms", milliseconds),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.http2.max_ping_strikes", 0),
+        ]
 
-def bind(address: str, key: str) -> socket.socket:
-    """A socket listening on `address`, or a SettingError about `key` that says why there can be none."""
-    try:
-        host, port = split_address(address)
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, port), family=family)
-    except ValueError as error:
-        raise SettingError(key, str(error)) from None
-    except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0].lower()
-        raise SettingError(key, f"cannot listen on {address}: {reason}. Choose another address or port.") from None
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.security, config.transfer.stall_timeout)
 
+    def channel(self, address: str) -> grpc.Channel:
+        return cast(grpc.Channel, self._channel(grpc, address))
 
-def listen(server: Server, address: str, key: str, advertise: str | None = None) -> str:
-    """Bind a gRPC server, and return the address at which others can reach it."""
-    bind(address, key).close()  # gRPC itself does not say why it failed
-    try:
-        port = server.add_insecure_port(address)
-    except RuntimeError:
-        raise SettingError(key, f"cannot listen on {address}. Choose another address or port.") from None
-    return reachable(join_address(split_address(address)[0], port), advertise)
+    def async_channel(self, address: str) -> grpc.aio.Channel:
+        return cast(grpc.aio.Channel, self._channel(grpc.aio, address))
 
+    def server(self, threads: ThreadPoolExecutor) -> grpc.Server:
+        return grpc.server(threads, options=self._options, interceptors=[_Guard(self._token)] if self._token else [])
 
-def reachable(bound: str, advertise: str | None) -> str:
-    host, port = split_address(bound)
-    if advertise:
-        host, forwarded = split_advertised(advertise)
-        port = forwarded or port
-    return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+    def async_server(self) -> grpc.aio.Server:
+        return grpc.aio.server(options=self._options, interceptors=[_AsyncGuard(self._token)] if self._token else [])
 
+    def listen(
+        self, server: grpc.Server | grpc.aio.Server, address: str, key: str, advertise: str | None = None
+    ) -> str:
+        """Bind a server, and return the address at which others can reach it."""
+        bind(address, key).close()  # gRPC itself does not say why it failed
+        try:
+            credentials = self._credentials
+            port = server.add_secure_port(address, credentials[0]) if credentials else server.add_insecure_port(address)
+        except RuntimeError:
+            raise SettingError(key, f"cannot listen on {address}. Choose another address or port.") from None
+        return reachable(join_address(host_of(address), port), advertise)
 
-def is_loopback(address: str) -> bool:
-    found = socket.getaddrinfo(split_address(address)[0], None, type=socket.SOCK_STREAM)
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
-
-
-def describe(error: grpc.RpcError) -> str:
-    return f"{error.code().name}: {error.details()}"
+    def _channel(self, api: Any, address: str) -> object:
+        target = f"dns:///{address}"  # or a host called `unix` would name a socket file
+        if self._credentials:
+            channel = api.secure_channel(target, self._credentials[1], self._options + self._name)
+        else:
+            channel = api.insecure_channel(target, self._options)
+        return _Bearer(channel, self._token) if self._token else channel
 
 
 class Channels:
@@ -70,12 +84,14 @@ class Channels:
 
     LIMIT = 4096
 
-    def __init__(self) -> None:
-        self._channels: dict[str, grpc.aio.Channel] = {}
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
 
-    def to(self, address: str) -> grpc.aio.Channel:
-        channel = self._channels.pop(address, None) or grpc.aio.insecure_channel(address, OPTIONS)
-        self._channels[address] = channel
+    def to(self, address: str, incarnation: str = "") -> grpc.aio.Channel:
+        """A restarted worker gets a new channel, since the old one would be backing off."""
+        channel = self._channels.pop((address, incarnation), None) or self._network.async_channel(address)
+        self._channels[address, incarnation] = channel
         if len(self._channels) > self.LIMIT:
             del self._channels[next(iter(self._channels))]
         return channel
@@ -85,6 +101,10 @@ class Channels:
             await self._channels.popitem()[1].close()
 
 
+def describe(error: grpc.RpcError) -> str:
+    return f"{error.code().name}: {error.details()}"
+
+
 async def start(server: grpc.aio.Server, *services: str) -> None:
     """Start `server` with the standard health service, which answers for the whole of it and for `services`."""
     servicer = health.aio.HealthServicer()
@@ -92,3 +112,62 @@ async def start(server: grpc.aio.Server, *services: str) -> None:
         await servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     await server.start()
+
+
+def _credentials(tls: TlsConfig) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials]:
+    given = {"certificate": tls.certificate, "key": tls.key, "authority": tls.authority or tls.certificate}
+    paths, contents = {name: Path(path).expanduser() for name, path in given.items()}, []
+    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # gRPC would only fail to bind, or to connect
+    for name, path in paths.items():
+        try:
+            contents.append(path.read_bytes())
+            if name == "key":
+                trial.load_cert_chain(paths["certificate"], path, password="")
+            else:
+                trial.load_verify_locations(path)
+        except ssl.SSLError:
+            wanted = "the certificate's unencrypted key" if name == "key" else "a certificate"
+            raise SettingError(f"security.tls.{name}", f"{path} is not {wanted} in PEM format.") from None
+        except OSError as error:
+            raise SettingError(f"security.tls.{name}", f"cannot read {path}: {error.strerror}.") from None
+    certificate, key, authority = contents
+    return (
+        grpc.ssl_server_credentials([(key, certificate)], authority if tls.mutual else None, tls.mutual),
+        grpc.ssl_channel_credentials(authority, key, certificate),
+    )
+
+
+class _Bearer:
+    """A channel whose calls carry the token. gRPC's own call credentials work only over TLS."""
+
+    def __init__(self, channel: Any, token: str) -> None:
+        self._channel, self._metadata, self.close = channel, (("authorization", token),), channel.close
+
+    def __getattr__(self, kind: str) -> Callable[..., object]:
+        method = getattr(self._channel, kind)  # unary_unary and its like, which is all that a stub asks for
+        return lambda *args, **options: functools.partial(method(*args, **options), metadata=self._metadata)
+
+
+def _admits(token: str, call: Any) -> bool:
+    shown = str(dict(call.invocation_metadata or ()).get("authorization", ""))
+    return call.method.startswith("/grpc.health.v1.") or hmac.compare_digest(shown.encode(), token.encode())
+
+
+class _Guard(grpc.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def intercept_service(self, continuation: Any, call: Any) -> Any:
+        refuse: Any = grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(*_REFUSAL))
+        return continuation(call) if _admits(self._token, call) else refuse
+
+
+class _AsyncGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    async def intercept_service(self, continuation: Any, call: Any) -> Any:
+        async def refuse(_: object, context: Any) -> None:
+            await context.abort(*_REFUSAL)
+
+        return await continuation(call) if _admits(self._token, call) else grpc.stream_stream_rpc_method_handler(refuse)

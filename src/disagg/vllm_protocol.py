@@ -1,10 +1,11 @@
 """What the vLLM connector, the gateway and the launcher agree on. It does not import vLLM."""
 
+import hmac
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from disagg.config.schema import Role, Section, TransferConfig
+from disagg.config.schema import Role, Section, SecurityConfig, TransferConfig
 from disagg.config.values import Address, Advertised, Duration, OneOrMore
 from disagg.contract.slices import Ticket
 from disagg.errors import ConfigError
@@ -16,6 +17,11 @@ def check_version(version: str) -> None:
     """A cache's bytes mean what that version's source says, and vLLM changes it often."""
     if ".".join(version.split(".")[:2]) not in VERSIONS:
         raise ConfigError(f"disagg's connector does not know vLLM {version}. Install {' or '.join(VERSIONS)}.")
+
+
+def api_key(security: SecurityConfig) -> str | None:
+    """For a vLLM server's HTTP API. That is not encrypted, so this must not give the token away."""
+    return security.secret and hmac.new(security.secret.encode(), b"vllm", "sha256").hexdigest()
 
 
 class Settings(Section):
@@ -30,7 +36,9 @@ class Settings(Section):
     advertise: Advertised | None = None
     nics: Annotated[tuple[str, ...], OneOrMore] = ()
     transfer: TransferConfig = TransferConfig()
+    security: SecurityConfig = SecurityConfig()
     weights: str | None = None
+    capacity: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
 
 class Offer(BaseModel):

@@ -1,8 +1,9 @@
 """The contract's values and errors, to and from protobuf."""
 
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from google.protobuf.message import DecodeError, Message
 
 from disagg import errors
 from disagg.contract.layout import Group, Layout, TensorSpec
@@ -11,12 +12,25 @@ from disagg.errors import ContractError, DisaggError, HandoffError, RequestError
 from disagg.v1 import contract_pb2 as pb
 from disagg.v1.worker_pb2 import GenerateRequest, PrefillReply, PrefillRequest, Report
 
+M = TypeVar("M", bound=Message)
+
+# Limits on what a peer may declare, so that no message can make planning slow.
+MAX_RANKS, MAX_TENSORS, MAX_LAYERS, MAX_HEADS, MAX_BLOCK_IDS = 256, 1024, 4096, 2**16, 2**21
+
 _PLAIN_ERRORS: dict[int, type[DisaggError]] = {
     pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
     pb.Failure.KIND_TIMEOUT: errors.HandoffTimeoutError,
     pb.Failure.KIND_CANCELLED: errors.HandoffCancelledError,
+    pb.Failure.KIND_OVERLOADED: errors.OverloadedError,
     pb.Failure.KIND_UNAVAILABLE: errors.UnavailableError,
 }
+
+
+def parse_note(kind: type[M], note: bytes) -> M:
+    try:
+        return kind.FromString(note)
+    except DecodeError:
+        raise errors.PeerLostError(f"the peer sent a malformed {kind.__name__} message") from None
 
 
 def encode_layout(layout: Layout) -> pb.Layout:
@@ -39,6 +53,16 @@ def decode_layout(message: pb.Layout) -> Layout:
         tensors, window = [tensor(t) for t in spec.tensors], spec.window if spec.HasField("window") else None
         return Group(spec.name, spec.layers, tensors, spec.blocks, spec.block_size, window, cast(Any, spec.kind))
 
+    for field, count, limit in (
+        ("ranks", max(1, message.tensor_parallel) * max(1, len(message.stages)), MAX_RANKS),
+        ("tensors", sum(max(1, len(spec.tensors)) for spec in message.groups), MAX_TENSORS),
+        ("layers", sum(len(spec.layers) for spec in message.groups), MAX_LAYERS),
+        ("heads", max((tensor.heads for spec in message.groups for tensor in spec.tensors), default=0), MAX_HEADS),
+    ):
+        if count > limit:
+            raise ContractError(
+                Violation.GEOMETRY_MISMATCH, f"the layout's count of {field}", count, f"at most {limit}"
+            )
     try:
         groups = [group(spec) for spec in message.groups]
         return Layout(
@@ -65,6 +89,9 @@ def decode_slice(message: pb.Slice) -> Slice:
     for group, ids in message.blocks.items():
         if len(ids) % 8:
             raise ContractError(Violation.BAD_BLOCK_ID, f"the {group} list", f"{len(ids)} bytes", "whole 8-byte ids")
+        if len(ids) > 8 * MAX_BLOCK_IDS:
+            field = f"the length of the {group} list"
+            raise ContractError(Violation.LIST_TOO_LONG, field, len(ids) // 8, f"at most {MAX_BLOCK_IDS}")
     blocks = {group: np.frombuffer(ids, "<i8") for group, ids in message.blocks.items()}
     return Slice(message.cut, message.skip, message.content, blocks, message.seed_position, message.write_from)
 

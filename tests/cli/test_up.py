@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -17,16 +16,9 @@ from support.local import free_address, greedy
 from support.oracle import SMOL, assert_as_generate, prompt_of
 from support.waiting import eventually
 
+from disagg.cli.chaos import footprint
+
 LENGTHS = (2, 3, 15, 16, 17, 18, 31, 32, 33, 34, 41, 48, 49, 50, 64, 65)
-
-
-def shared_files(process):
-    """Those with a name, which could outlast it."""
-    return re.findall(r"/dev/shm/\S+$", Path(f"/proc/{process.pid}/maps").read_text(), re.MULTILINE)
-
-
-def segment_makers():
-    return {int(line.split()[4]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]}
 
 
 def is_running(process):
@@ -38,6 +30,19 @@ def is_running(process):
 
 def post(url, prompt):
     return httpx.post(f"{url}/v1/completions", json=greedy(prompt, 8), timeout=240, trust_env=False)
+
+
+def assert_the_dead_are_restarted(launcher, url, model):
+    def pids():
+        workers = httpx.get(f"{url}/status", trust_env=False).json().get("workers", ())
+        return {worker["id"]: worker["pid"] for worker in workers if worker["state"] == "ready"}
+
+    before = pids()
+    os.kill(before["decode-1"], signal.SIGKILL)
+    next(child for child in launcher.children() if "coordinator" in child.cmdline()).kill()
+    after = eventually(lambda: len(now := pids()) == 4 and now["decode-1"] != before["decode-1"] and now, 120)
+    assert after | {"decode-1": before["decode-1"]} == before
+    assert assert_as_generate(model, prompt_of(21), post(url, prompt_of(21)))["recomputed_tokens"] == 1
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,10 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
         status, children = json.loads(run("status", config, "--json").stdout), launcher.children(recursive=True)
         listening = {c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"}
         with_torch = {child.pid for child in children if "libtorch" in Path(f"/proc/{child.pid}/maps").read_text()}
-        files = [file for child in children for file in shared_files(child)]
+        files = [file for child in children for file in footprint.named_segments(child.pid)]
+        if family == "kimi":
+            assert_the_dead_are_restarted(launcher, url, model)
+            children += launcher.children(recursive=True)
         launcher.send_signal(signal.SIGINT if path == "shm" else signal.SIGTERM)
         assert launcher.wait() == 0
 
@@ -75,10 +83,9 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
     assert status["handoffs"] == {"validated": 16, "refused": {}}
     assert with_torch == {worker["pid"] for worker in workers.values()}
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert len(children) == 6
+    assert len(set(children)) == 6 + 2 * (family == "kimi")
     assert not any(map(is_running, children))
-    assert not any(map(os.path.exists, files))
-    assert not segment_makers() & {child.pid for child in children}
+    assert not footprint.segments_left({child.pid for child in children}, files)
 
 
 def test_even_a_killed_launcher_leaves_no_process(kimi, tmp_path):

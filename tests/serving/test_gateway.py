@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 
 import grpc
 import openai
@@ -16,7 +15,6 @@ from support.local import LocalCluster
 from support.oracle import assert_as_generate, generate, prompt_of
 from support.waiting import eventually
 
-from disagg.config.values import split_address
 from disagg.gateway.text import TextStream
 
 PROMPT, CHAT = "Once upon a time, in a land far away,", [{"role": "user", "content": "Hello there"}]
@@ -84,6 +82,8 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
         "accepted_draft_tokens": 0,
         "fallback": None,
         "preemptions": 0,
+        "retries": 0,
+        "resumes": 0,
     }
 
 
@@ -205,12 +205,8 @@ def test_only_the_served_model_is_listed_and_accepted(client, complete, kimi):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_blocks(cluster, stream):
-    body = json.dumps({"prompt": "a" * 50, "max_tokens": 4000, "ignore_eos": True, "stream": stream})
     finished = re.search(r"disagg_generations_total \d.*\n", cluster.http.get("/metrics").text)[0]
-    with socket.create_connection(split_address(cluster.config.gateway.address)) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with cluster.hanging_up("a" * 50, 4000, stream=stream):
         eventually(lambda: cluster.worker("decode-0")["blocks_in_use"] > 4)
     eventually(cluster.is_idle)
     assert finished in cluster.http.get("/metrics").text

@@ -104,7 +104,7 @@ def test_salts_separate_tenants_on_both_sides(together, kimi):
 
 def test_a_worker_that_loses_a_rank_stops_and_its_requests_fall_back(together, kimi):
     os.kill(the_rank().pid, signal.SIGKILL)
-    error = together.await_failure("prefill-0")
+    error = together.await_exit("prefill-0")
     assert isinstance(error, UnavailableError)
     assert "rank 1 exited with status -9" in str(error)
     assert assert_as_generate(kimi, prompt_of(30), together.complete(prompt_of(30)))["fallback"]
@@ -129,7 +129,7 @@ def test_decode_ranks_with_sharded_heads_commit_as_one(random_model, monkeypatch
 
         os.kill(the_rank().pid, signal.SIGSTOP)
         assert cluster.complete(prompt_of(9)).status_code >= 500
-        assert "rank 1 fell silent" in str(cluster.await_failure("decode-0"))
+        assert "rank 1 fell silent" in str(cluster.await_exit("decode-0"))
 
 
 def test_drafts_leave_a_bfloat16_kda_models_logits_alone(kimi):

@@ -12,7 +12,7 @@ from disagg.v1 import coordinator_pb2 as pb
 
 
 def join(registry, name, dtype="bfloat16", max_tokens=1000, incarnation="first", **load):
-    registry.register(
+    member = registry.register(
         pb.Worker(
             peer=pb.Peer(id=name, incarnation=incarnation),
             role=pb.ROLE_PREFILL if name.startswith("p") else pb.ROLE_DECODE,
@@ -21,7 +21,7 @@ def join(registry, name, dtype="bfloat16", max_tokens=1000, incarnation="first",
             model=pb.Model(name="served", config_digest="1"),
         )
     )
-    registry.members[name].ready, registry.members[name].load = True, pb.Load(**load)
+    registry.beat(member, pb.Load(**load))
 
 
 def cluster(**workers):
@@ -89,6 +89,6 @@ def test_an_id_can_be_taken_over_only_from_a_lost_worker():
     registry = cluster(p0={"dtype": "float16"}, d0={})
     with pytest.raises(ConfigError, match="belongs to the live worker"):
         join(registry, "p0", incarnation="second")
-    registry.members["p0"].ready = False
+    registry.lose(registry.members["p0"])
     join(registry, "p0", incarnation="second")
     assert pairs(registry)[0].prefill.incarnation == "second"

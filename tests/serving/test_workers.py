@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from support.local import LocalCluster
 from support.oracle import assert_as_generate, prompt_of
+from support.steps import after_step
 from support.waiting import eventually
 
 from disagg import Slice
-from disagg.coordinator.server import serve_coordinator
 from disagg.transport.channel import Channel, Region
 from disagg.worker import decode
 
@@ -23,19 +23,6 @@ def cluster(kimi):
     cold = {"prefix_cache": False}  # so that every handoff is whole, and has messages to spoil
     with LocalCluster(kimi, prefill=cold, decode=cold, transfer={"map_pools": False}) as running:
         yield running
-
-
-def after_step(monkeypatch, engine, number, action):
-    """Run `action` on the model's thread once that many steps are computed."""
-    step, count = engine.ranks.own.runner.step, iter(range(1, 10**6))
-
-    def counted(*arguments):
-        logits = step(*arguments)
-        if next(count) == number:
-            action()
-        return logits
-
-    monkeypatch.setattr(engine.ranks.own.runner, "step", counted)
 
 
 def test_each_chunk_travels_while_the_next_is_computed(cluster, kimi, monkeypatch):
@@ -182,14 +169,6 @@ def test_losing_the_prefill_worker_in_mid_handoff_obeys_the_policy(kimi, monkeyp
         cluster.add_worker("prefill", "prefill-0")
         eventually(lambda: cluster.worker("prefill-0")["state"] == "ready")
         assert assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))["recomputed_tokens"] == 1
-
-
-def test_a_restarted_coordinator_relearns_the_workers(cluster, kimi):
-    cluster.stop("coordinator")
-    assert cluster.complete(PROMPT).status_code == 503
-    cluster.start("coordinator", serve_coordinator(cluster.config))
-    eventually(lambda: [worker["state"] for worker in cluster.status().get("workers", [])] == ["ready"] * 2)
-    assert assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))["fallback"] is None
 
 
 @pytest.mark.parametrize("drafts", [None, {}], ids=["plain", "drafts"])

@@ -26,8 +26,8 @@ def write_config(folder, **sections):
 
 
 @contextlib.contextmanager
-def started(*arguments):
-    process = psutil.Popen([*DISAGG, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+def started(*arguments, prefix=()):
+    process = psutil.Popen([*prefix, *DISAGG, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     try:
         yield process
     finally:

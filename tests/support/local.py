@@ -1,13 +1,17 @@
 """A whole cluster within the test's process: real gRPC, UCX and model, with its parts in reach for injecting faults."""
 
 import asyncio
+import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from support.waiting import eventually
 
+from disagg.cli.status import fetch_status
 from disagg.config.schema import ROLES, Config
+from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
 from disagg.gateway.server import serve_gateway
 from disagg.worker.engine import Engine
@@ -32,8 +36,10 @@ class LocalCluster:
         }
         self.config = Config(**{name: defaults.get(name, {}) | sections.get(name, {}) for name in defaults | sections})
         self.url = f"http://{self.config.gateway.address}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.engines, self._tasks = {}, {}
+        headers = {"Authorization": f"Bearer {key}"} if (key := self.config.gateway.key) else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.engines, self._tasks, self._leaving = {}, {}, {}
+        self._clients = ThreadPoolExecutor(16)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -71,14 +77,25 @@ class LocalCluster:
 
         self.run(cancel(self._tasks.pop(name)))
 
-    def await_failure(self, name):
+    def await_exit(self, name):
         task = self._tasks.pop(name)
         eventually(task.done)
         return task.exception()
 
-    def add_worker(self, role, name, config=None):
-        self.engines[name] = Engine(config or self.config, role)
-        self.start(name, serve_worker(self.engines[name], role, name))
+    def add_worker(self, role, name, config=None, **changes):
+        config = config or self.config.model_copy(update={role: self.config.pool(role).model_copy(update=changes)})
+        self.engines[name], self._leaving[name] = Engine(config, role), asyncio.Event()
+        self.start(name, serve_worker(self.engines[name], role, name, self._leaving[name]))
+
+    def drain(self, name):
+        """As SIGTERM does."""
+        self._loop.call_soon_threadsafe(self._leaving[name].set)
+
+    def pool(self, role):
+        return {name: engine for name, engine in self.engines.items() if name.startswith(role) and name in self._tasks}
+
+    def await_state(self, name, state):
+        eventually(lambda: self.worker(name).get("state") == state and not fetch_status(self.config).probing)
 
     def _healthy(self):
         for task in self._tasks.values():
@@ -93,7 +110,7 @@ class LocalCluster:
         return self.http.get("/status").json()
 
     def worker(self, name):
-        return next((worker for worker in self.status()["workers"] if worker["id"] == name), {})
+        return next((worker for worker in self.status().get("workers", ()) if worker["id"] == name), {})
 
     def is_idle(self):
         workers = [worker for worker in self.status()["workers"] if worker["state"] == "ready"]
@@ -101,6 +118,18 @@ class LocalCluster:
 
     def complete(self, prompt, max_tokens=8, **options):
         return self.http.post("/v1/completions", json=greedy(prompt, max_tokens) | options)
+
+    def submit(self, *arguments, **options):
+        return self._clients.submit(self.complete, *arguments, **options)
+
+    def hanging_up(self, prompt, max_tokens=8, **options):
+        """A request whose client goes away when this is closed."""
+        body = json.dumps(greedy(prompt, max_tokens) | options)
+        connection = socket.create_connection(split_address(self.config.gateway.address))
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        return connection
 
 
 def greedy(prompt, max_tokens):

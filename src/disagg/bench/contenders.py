@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from disagg.bench.workload import Side
-from disagg.config.schema import TransferConfig
+from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.contract.slices import Slice, Ticket
 from disagg.transfer.agent import Agent
 from disagg.transfer.pool import Pool
@@ -35,7 +35,8 @@ class Disagg:
 
     def __init__(self, side: Side, source: bool, swap: Swap, config: TransferConfig, **where: Any) -> None:
         self._side, self._is_source, self._count = side, source, 0
-        self._agent = Agent(Pool(side.workload.layout, side.tensors()), config, **where)
+        security = SecurityConfig(**where.pop("security", {}))
+        self._agent = Agent(Pool(side.workload.layout, side.tensors()), config, security=security, **where)
         self._peer = swap(self._agent.address)
 
     def move(self) -> Json:

@@ -1,9 +1,9 @@
 """`disagg check`."""
 
-from disagg import rpc
+from disagg.addresses import bind
 from disagg.checkpoint import Checkpoint
-from disagg.cli.cluster import addresses
 from disagg.cli.output import console, print_json, print_table
+from disagg.cli.ports import SECTIONS, addresses, check_ports
 from disagg.cli.vllm import check_installed
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES
@@ -13,6 +13,7 @@ from disagg.errors import SettingError
 
 def run_check(loaded: Loaded, as_json: bool) -> None:
     config, notices = loaded.config, console(progress=True)
+    check_ports(config, SECTIONS)
     checkpoint = Checkpoint(config.model, weights=False)
 
     from disagg.engine.parallel import check_devices
@@ -36,12 +37,15 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
             notices.print(f"Note: {notice}")
     for _, address, key in addresses(config):
         try:
-            rpc.bind(address, key).close()
+            bind(address, key).close()
         except SettingError as error:  # no fault of the file: its cluster may be running, or meant for another host
             notices.print(f"Note: {loaded.describe(error)}")
 
     if as_json:
-        print_json(config.model_dump(mode="json"))
+        resolved = config.model_dump(mode="json")
+        for section, secret in (("gateway", "api_key"), ("security", "token")):
+            resolved[section][secret] = resolved[section][secret] and "(hidden)"
+        print_json(resolved)
         return
     print_table(
         ("pool", "workers", "ranks", "group", "layers", "blocks or slots", "each", "longest request"),

@@ -1,55 +1,49 @@
 """Launches a whole cluster on this machine, and leaves nothing behind."""
 
 import contextlib
-import http.client
-import os
 import signal
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Self
+from typing import Any, Self
 
+import httpx
 from rich.console import Console
 
-from disagg import rpc
+from disagg.addresses import bind
 from disagg.checkpoint import Checkpoint
+from disagg.cli.child import Child
+from disagg.cli.ports import SECTIONS, addresses, check_ports
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
-from disagg.config.schema import ROLES, Config
-from disagg.config.values import join_address, split_address
-from disagg.errors import ConfigError, DisaggError, UnavailableError
+from disagg.config.schema import ROLES
+from disagg.config.values import any_port, host_of, join_address, split_address
+from disagg.errors import ConfigError, UnavailableError
 
 POLL_SECONDS = 0.2
-_STOP_SECONDS = 8.0  # from SIGTERM to SIGKILL
+_STOP_SECONDS = 8.0  # from SIGINT to SIGKILL
+_FIRST_PAUSE, _STEADY_SECONDS = 0.5, 60.0
 
 
 @dataclass
-class Child:
-    name: str
-    process: "subprocess.Popen[bytes]"
-    last_words: IO[bytes]  # its stdout
+class Backoff:
+    """The pause before a restart doubles each time, until a process has stayed up for a minute."""
 
-    def failure(self) -> DisaggError:
-        """Why it exited."""
-        self.last_words.seek(0)
-        code, message = self.process.returncode, self.last_words.read().decode(errors="replace").strip()
-        if code == 2 and message:
-            return ConfigError(message)
-        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return UnavailableError(f"{self.name} {ending}" + (f": {message}" if message else "."))
+    started_at: float
+    longest: float
+    pause: float = 0.0
+    restart_at: float | None = None
+
+    def note_exit(self, now: float) -> None:
+        earlier = self.pause if now - self.started_at < _STEADY_SECONDS else 0.0
+        self.pause = min(self.longest, max(_FIRST_PAUSE, 2 * earlier))
+        self.restart_at = now + self.pause
 
 
-def addresses(config: Config) -> Iterator[tuple[str, str, str]]:
-    """Each process's name, its address, and the key that sets it."""
-    yield "coordinator", config.coordinator.address, "coordinator.address"
-    yield "gateway", config.gateway.address, "gateway.address"
-    for role in ROLES:
-        host, port = split_address(config.pool(role).address)
-        for index in range(config.pool(role).workers):
-            yield f"{role}-{index}", join_address(host, port and port + index), f"{role}.address"
+def on_free_ports(loaded: Loaded, changes: Mapping[str, object]) -> Loaded:
+    """For `disagg verify`, so that it can run beside a cluster that is serving the same config."""
+    ports = {f"{section}.address": any_port(getattr(loaded.config, section).address) for section in SECTIONS}
+    return loaded.override({**ports, **{f"{role}.advertise": None for role in ROLES}, **changes}, "disagg verify")
 
 
 @contextlib.contextmanager
@@ -76,15 +70,15 @@ def interruptible() -> Iterator[None]:
 class Cluster:
     """A context manager: entering returns once every process is ready. `config` then has the ports that were chosen."""
 
-    def __init__(self, loaded: Loaded, console: Console) -> None:
-        self._console, self._started = console, time.monotonic()
-        self.children: list[Child] = []
+    def __init__(self, loaded: Loaded, console: Console, longest_pause: float = 30.0) -> None:
+        self._console, self._started, self._longest_pause = console, time.monotonic(), longest_pause
+        self.children: dict[str, Child] = {}
+        self._backoffs: dict[str, Backoff] = {}
+        check_ports(loaded.config, SECTIONS)
         with contextlib.ExitStack() as held:  # all at once, so that two keys with one port are caught too
-            bound = {
-                name: held.enter_context(rpc.bind(address, key)) for name, address, key in addresses(loaded.config)
-            }
+            bound = {name: held.enter_context(bind(address, key)) for name, address, key in addresses(loaded.config)}
             chosen = {
-                key: join_address(split_address(address)[0], bound[name].getsockname()[1])
+                key: join_address(host_of(address), bound[name].getsockname()[1])
                 for name, address, key in addresses(loaded.config)
                 if name in ("coordinator", "gateway") and not split_address(address)[1]
             }
@@ -95,8 +89,9 @@ class Cluster:
         self._progress(f"finding {self.config.model.name}")
         self.checkpoint = Checkpoint(self.config.model, weights=True)
         try:
-            for name, address, key in addresses(self.config):
-                self._spawn(name, key.partition(".")[0], address)
+            for name, _, _ in addresses(self.config):
+                self.children[name] = self._spawn(name)
+                self._backoffs[name] = Backoff(time.monotonic(), self._longest_pause)
             self._progress(f"loading it in {len(self.children) - 2} workers")
             self._wait_until_ready()
         except BaseException:
@@ -105,75 +100,71 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for child in self.children:
-            child.process.terminate()
+        for child in self.children.values():
+            child.stop()
         deadline = time.monotonic() + _STOP_SECONDS
-        for child in self.children:
-            with child.last_words, child.process, contextlib.suppress(BrokenPipeError):
-                try:
-                    child.process.wait(max(0.0, deadline - time.monotonic()))
-                except subprocess.TimeoutExpired:
-                    child.process.kill()
+        for child in self.children.values():
+            child.close(deadline)
 
-    def exited(self) -> list[Child]:
-        return [child for child in self.children if child.process.poll() is not None]
+    @property
+    def gateway_options(self) -> dict[str, Any]:
+        """For an httpx client."""
+        headers = {"Authorization": f"Bearer {key}"} if (key := self.config.gateway.key) else {}
+        return {"base_url": f"http://{self.config.gateway.address}", "headers": headers, "trust_env": False}
 
-    def gateway(self) -> contextlib.closing[http.client.HTTPConnection]:
-        return contextlib.closing(http.client.HTTPConnection(*split_address(self.config.gateway.address), timeout=600))
+    def supervise(self) -> None:
+        """Notice processes that have exited, and start again those whose pause is over. Call it often."""
+        for name, backoff in self._backoffs.items():
+            now, child = time.monotonic(), self.children[name]
+            if backoff.restart_at is None and (ending := child.ending(name)):
+                backoff.note_exit(now)
+                self._progress(f"{ending} Restarting {name} in {backoff.pause:g} s.")
+            elif backoff.restart_at is not None and now >= backoff.restart_at:
+                child.close()
+                self.children[name], backoff.started_at, backoff.restart_at = self._spawn(name), now, None
 
-    def _spawn(self, name: str, command: str, address: str) -> None:
-        flags = ["--id", name, "--address", address] if command in ROLES else []
-        last_words = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "disagg", command, "--launched", *flags],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=last_words,
-            env={**os.environ, "HF_HUB_OFFLINE": "1"},  # all must use the files that were just found
-            start_new_session=True,  # Ctrl-C is for the launcher, which stops them in its own time
-        )
-        self.children.append(Child(name, process, last_words))
-        if process.stdin:
-            process.stdin.write(self._config_of(name).model_dump_json().encode() + b"\n")
+    def _spawn(self, name: str) -> Child:
+        section, _, index = name.partition("-")
+        return Child([section, "--id", name] if index else [section], self._config_of(name))
 
     def _config_of(self, name: str) -> Loaded:
-        """A worker takes the first devices and NICs that it is given, and its advertised port as it stands."""
+        """A worker takes the first devices and NICs that it is given, and its ports as they stand."""
         section, _, index = name.partition("-")
         if not index:
             return self._loaded
         pool = getattr(self.config, section)
-        first = int(index) * pool.tensor_parallel
-        devices, nics = zip(*map(pool.placement, range(first, first + pool.tensor_parallel)), strict=True)
-        own: dict[str, object] = {"devices": devices, "nics": tuple(filter(None, nics))}
-        if pool.advertise:
-            host, port = split_address(pool.advertise)
-            own["advertise"] = join_address(host, port and port + int(index))
+        own: dict[str, object] = dict(zip(("devices", "nics"), pool.share(int(index)), strict=True))
+        for key in filter(lambda key: getattr(pool, key), ("address", "advertise")):
+            host, port = split_address(getattr(pool, key))
+            own[key] = join_address(host, port and port + int(index))
         config = self.config.model_copy(update={section: pool.model_copy(update=own)})
         return self._loaded.model_copy(update={"config": config})
 
     def _wait_until_ready(self) -> None:
-        waiting = {child.name for child in self.children}
-        with self._console.status("") as spinner:
+        waiting = set(self.children)
+        with self._console.status("") as spinner, httpx.Client(**self.gateway_options) as gateway:
             while waiting:
                 spinner.update(f"waiting for {', '.join(sorted(waiting))}")
                 time.sleep(POLL_SECONDS)
-                for child in self.exited():
-                    raise child.failure()
-                for name in sorted(waiting & self._ready()):
+                for ending in filter(None, (child.ending(name) for name, child in self.children.items())):
+                    raise ending
+                for name in sorted(waiting & self._ready(gateway)):
                     waiting.remove(name)
                     self._progress(f"{name} is ready")
 
-    def _ready(self) -> set[str]:
-        ready = set()
-        with contextlib.suppress(UnavailableError, OSError, http.client.HTTPException):
-            status = fetch_status(self.config.coordinator.address)
-            for pair in status.mismatches:  # with one config for all, no other pair can do better
-                raise ConfigError(f"{pair.prefill} and {pair.decode} cannot pair: {pair.failure.message}")
-            ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
-            if ready >= {child.name for child in self.children} - {"gateway"}:
-                with self.gateway() as connection:
-                    connection.request("GET", "/health")
-                    ready |= {"gateway"} if connection.getresponse().status == 200 else set()
+    def _ready(self, gateway: httpx.Client) -> set[str]:
+        try:
+            status = fetch_status(self.config)
+        except UnavailableError:
+            return set()
+        for pair in status.mismatches:  # with one config for all, no other pair can do better
+            raise ConfigError(f"{pair.prefill} and {pair.decode} cannot pair: {pair.failure.message}")
+        for pair in status.unreachable:
+            raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
+        ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
+        with contextlib.suppress(httpx.HTTPError):
+            if ready >= self.children.keys() - {"gateway"} and gateway.get("/health").is_success:
+                ready.add("gateway")
         return ready
 
     def _progress(self, message: str) -> None:

@@ -56,7 +56,7 @@ def _configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[
 
 @app.command()
 def up(config: ConfigFile = None) -> None:
-    """Start the coordinator, both pools and the gateway, and serve until Ctrl-C."""
+    """Start the coordinator, both pools and the gateway, restart any that dies, and serve until Ctrl-C."""
     from disagg.cli.up import run_up
 
     with _configured(config) as loaded:
@@ -64,12 +64,22 @@ def up(config: ConfigFile = None) -> None:
 
 
 @app.command()
-def verify(config: ConfigFile = None, as_json: AsJson = False) -> None:
+def verify(
+    config: ConfigFile = None,
+    chaos: Annotated[
+        bool, typer.Option("--chaos", help="Instead, check answers and leaks while processes are killed and paused.")
+    ] = False,
+    requests: Annotated[int, typer.Option(min=1, help="With --chaos: at least this many requests.")] = 500,
+    faults: Annotated[int, typer.Option(min=0, help="With --chaos: this many faults.")] = 10,
+    seed: Annotated[int, typer.Option(help="With --chaos: of the prompts and the faults.")] = 0,
+    as_json: AsJson = False,
+) -> None:
     """Start the pools, and check that prompts around every block edge come out as they do in one process."""
+    from disagg.cli.chaos.run import run_chaos
     from disagg.cli.verify import run_verify
 
     with _configured(config) as loaded:
-        passed = run_verify(loaded, as_json)
+        passed = run_chaos(loaded, requests, faults, seed, as_json) if chaos else run_verify(loaded, as_json)
     raise typer.Exit(0 if passed else 1)
 
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 from disagg.cli.output import console, print_json
 from disagg.config.schema import ROLES, Config, TransferConfig
-from disagg.config.values import format_size, split_address
+from disagg.config.values import format_size, gpu_index, host_of
 from disagg.errors import ConfigError
 from disagg.transport import library, segments
 from disagg.transport.fabric import Fabric, path_of, rdma_ports
@@ -117,7 +117,7 @@ def _rdma(facts: Facts, config: Config) -> Finding:
         return Finding("RDMA", "warning", unused + "transfer.path is tcp", "Set it to rdma.")
     for role in ROLES:
         pool = config.pool(role)
-        if not pool.nics and split_address(pool.address)[0] in ("127.0.0.1", "::1", "localhost"):
+        if not pool.nics and host_of(pool.address) in ("127.0.0.1", "::1", "localhost"):
             remedy = f"That is right for one machine. For several, set {role}.address and {role}.nics."
             return Finding("RDMA", "warning", unused + f"{role} keeps to loopback", remedy)
         if pool.nics and not set(",".join(pool.nics).split(",")) & set(facts.rdma_ports):
@@ -127,7 +127,7 @@ def _rdma(facts: Facts, config: Config) -> Finding:
 
 def _gpus(facts: Facts, config: Config) -> Iterator[Finding]:
     wanted = {device for role in ROLES for device in config.pool(role).devices} - {"cpu"}
-    if missing := sorted(device for device in wanted if int(device.partition(":")[2]) >= len(facts.gpus)):
+    if missing := sorted(device for device in wanted if gpu_index(device) not in range(len(facts.gpus))):
         remedy = "Install a CUDA build of torch, and check the driver and CUDA_VISIBLE_DEVICES; or change `devices`."
         yield Finding(
             "GPUs", "problem", f"the config has {', '.join(missing)}, but {len(facts.gpus)} are visible", remedy

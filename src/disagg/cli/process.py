@@ -1,4 +1,4 @@
-"""Runs one of a cluster's processes until SIGINT or SIGTERM.
+"""Runs one of a cluster's processes. SIGINT stops it. SIGTERM drains a worker or the gateway, and a second stops it.
 
 A process that `disagg up` has launched reads its config from the first line of stdin, and prints a fatal error to
 stdout for the launcher to show once. It stops when stdin closes, so it cannot outlive a launcher that was killed.
@@ -6,69 +6,76 @@ stdout for the launcher to show once. It stops when stdin closes, so it cannot o
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from disagg import rpc
+from disagg.addresses import bind
+from disagg.cli.ports import check_ports
 from disagg.config.schema import Config, Role
 
 
 def run_coordinator(config: Config, launched: bool) -> None:
     _prepare("coordinator", launched)
+    check_ports(config, ["coordinator"])
     from disagg.coordinator.server import serve_coordinator
 
-    asyncio.run(_until_signalled(serve_coordinator(config)))
+    asyncio.run(_until_signalled(lambda _: serve_coordinator(config), drains=False))
 
 
 def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> None:
     _prepare(name or role, launched)
-    rpc.bind(config.pool(role).address, f"{role}.address").close()  # a busy port is better found before the model loads
+    check_ports(config, [role])
+    bind(config.pool(role).address, f"{role}.address").close()  # a busy port is better found before the model loads
     logging.getLogger(__name__).info("loading %s", config.model.name)
     if config.pool(role).engine == "vllm":
         from disagg.cli.vllm import serve_vllm
 
-        return asyncio.run(_until_signalled(serve_vllm(config, role, name)))
+        return asyncio.run(_until_signalled(functools.partial(serve_vllm, config, role, name)))
     from disagg.worker.engine import Engine
     from disagg.worker.server import serve_worker
 
-    return asyncio.run(_until_signalled(serve_worker(Engine(config, role), role, name)))
+    return asyncio.run(_until_signalled(functools.partial(serve_worker, Engine(config, role), role, name)))
 
 
 def run_gateway(config: Config, launched: bool) -> None:
     _prepare("gateway", launched)
+    check_ports(config, ["gateway"])
     # For its tokenizers, transformers would import torch: seconds and hundreds of megabytes. This hides it.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from disagg.gateway.server import serve_gateway
 
-    asyncio.run(_until_signalled(serve_gateway(config)))
+    asyncio.run(_until_signalled(functools.partial(serve_gateway, config)))
 
 
 def _prepare(name: str, launched: bool) -> None:
     logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("disagg").setLevel(logging.WARNING if launched else logging.INFO)
     if launched:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it loads, there is nothing to wind up
         threading.Thread(target=_stop_with_launcher, name="disagg-launcher", daemon=True).start()
 
 
 def _stop_with_launcher() -> None:
     os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)
 
 
-async def _until_signalled(serving: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(serving)
+async def _until_signalled(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], drains: bool = True) -> None:
+    task = asyncio.create_task(serve(leave := asyncio.Event()))
 
-    def stop() -> None:
-        if not task.cancelling():  # a second cancel would cut the shutdown short
+    def stop(at_once: bool) -> None:
+        if (at_once or leave.is_set()) and not task.cancelling():  # a second cancel would cut the shutdown short
             task.cancel()
+        leave.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, True)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, not drains)
     with contextlib.suppress(asyncio.CancelledError):
         await task

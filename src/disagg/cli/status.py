@@ -21,22 +21,24 @@ from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 _TIMEOUT_SECONDS, _WATCH_SECONDS = 5.0, 0.5
 
 
-def fetch_status(address: str) -> pb.StatusReply:
+def fetch_status(config: Config) -> pb.StatusReply:
     try:
-        with grpc.insecure_channel(address, rpc.OPTIONS) as channel:
+        with contextlib.closing(rpc.Network.of(config).channel(address := config.coordinator.address)) as channel:
             reply: pb.StatusReply = CoordinatorStub(channel).Status(
                 pb.StatusRequest(refresh=True), timeout=_TIMEOUT_SECONDS
             )
     except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise UnavailableError(f"The coordinator at {address} wants its security.token, or DISAGG_TOKEN.") from None
         raise UnavailableError(
-            f"No coordinator answers at {address} ({error.code().name}). Is `disagg up` running?"
+            f"No coordinator answers at {address} ({error.code().name}). Is it running, with the same security.tls?"
         ) from None
     return reply
 
 
 def run_status(config: Config, as_json: bool) -> bool:
     """Whether a request can be served."""
-    status = describe_status(fetch_status(config.coordinator.address))
+    status = describe_status(fetch_status(config))
     if as_json:
         print_json(status)
     else:
@@ -51,7 +53,7 @@ def watch_status(config: Config, as_json: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt), live or contextlib.nullcontext():
         while True:
             try:
-                status = describe_status(fetch_status(config.coordinator.address))
+                status = describe_status(fetch_status(config))
             except UnavailableError as error:
                 status = {"can_serve": False, "error": str(error)}
             if live:
@@ -95,5 +97,6 @@ def _view(status: dict[str, Any]) -> RenderableType:
     lines += [
         f"{pair['prefill']} and {pair['decode']} cannot pair: {pair['reason']}." for pair in status["incompatible"]
     ]
+    lines += [f"{pair['decode']} cannot reach {pair['prefill']}: {pair['reason']}" for pair in status["unreachable"]]
     lines += ["No request can be served."] * (not status["can_serve"])
     return Group(workers, *moving, Text("\n".join(lines)))

@@ -1,8 +1,10 @@
 """`disagg tune`: finds the best path, message size and depth for a model and a link, and writes the config."""
 
-import codecs
+import contextlib
+import hmac
 import io
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -12,7 +14,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
-from disagg import rpc
+from disagg.addresses import bind, check_exposure
 from disagg.bench.ends import End, Line
 from disagg.bench.pair import Pair
 from disagg.bench.race import Entry, turn_length
@@ -20,7 +22,8 @@ from disagg.bench.workload import Workload
 from disagg.cli.output import console, print_json, print_table
 from disagg.config.loading import load_config
 from disagg.config.schema import Config, Role, TransferConfig
-from disagg.config.values import format_size, join_address, split_address
+from disagg.config.values import format_size, host_of, join_address, split_address
+from disagg.config.yaml import encoding_of
 from disagg.errors import ConfigError, DisaggError, PeerLostError
 
 Json = dict[str, Any]
@@ -34,15 +37,37 @@ MARGIN = 0.05  # a change must gain this much, so that noise does not rewrite a 
 
 def _where(config: Config, role: Role, host: str) -> Json:
     pool = config.pool(role)
-    advertise = pool.advertise and split_address(pool.advertise)[0]
-    return {"address": join_address(host, 0), "advertise": advertise, "nic": pool.placement(0)[1]}
+    advertise = pool.advertise and host_of(pool.advertise)
+    where = {"address": join_address(host, 0), "advertise": advertise, "nic": pool.placement(0)[1]}
+    return where | {"security": config.security.model_dump()}
+
+
+def _proof(config: Config, challenge: bytes) -> bytes:
+    """That the caller has the token, which itself must not cross an unencrypted line."""
+    return hmac.digest((config.security.secret or "").encode(), b"tune" + challenge, "sha256")
+
+
+def _accept(config: Config, listener: socket.socket) -> socket.socket:
+    while True:
+        connection = listener.accept()[0]
+        with contextlib.suppress(OSError):
+            connection.settimeout(config.transfer.stall_timeout)
+            connection.sendall(challenge := secrets.token_bytes(32))
+            with connection.makefile("rb", buffering=0) as reader:
+                proof = b"".join(reader.read(1) or b"" for _ in range(32))
+            if hmac.compare_digest(proof, _proof(config, challenge)):
+                connection.sendall(b"+")
+                connection.settimeout(None)
+                return connection
+        connection.close()
 
 
 def serve_source(config: Config, address: str) -> None:
     """The prefill machine's part, for one search."""
-    with rpc.bind(address, "--listen") as listener:
+    with bind(address, "--listen") as listener:
+        check_exposure(address, "--listen", config.security, ("security.token", config.security.secret))
         print(f"Waiting for `disagg tune --peer {join_address(*listener.getsockname()[:2])}`", flush=True)
-        connection = listener.accept()[0]
+        connection = _accept(config, listener)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     End(Line(connection), True, config.transfer, **_where(config, "prefill", connection.getsockname()[0])).serve()
 
@@ -54,13 +79,17 @@ def run_tune(
     if peer:
         try:
             connection = socket.create_connection(split_address(peer), config.transfer.stall_timeout)
+            connection.settimeout(None)  # it may still be starting
+            connection.sendall(_proof(config, connection.recv(32, socket.MSG_WAITALL)))
+            is_welcome = connection.recv(1)
         except ValueError as error:
             raise ConfigError(f"--peer: {error}") from None
         except OSError as error:
             raise PeerLostError(
                 f"nothing answers at {peer} ({error}). Run `disagg tune --listen` there first."
             ) from None
-        connection.settimeout(None)
+        if not is_welcome:
+            raise ConfigError(f"--peer: {peer} has another security.token.")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         remote, where = Line(connection), _where(config, "decode", connection.getsockname()[0])
     with Pair(workload, config.transfer, remote=remote, where=where) as pair:
@@ -119,11 +148,14 @@ def _written(key: str, value: Any) -> Any:
     return format_size(value).replace(" ", "") if key == "message_size" and value % 2**18 == 0 else value
 
 
+def _as_written(key: str, among: Json) -> str:
+    return next((other for other in among if str(other).strip().lower() == key), key)
+
+
 def rewrite(path: Path, changes: Json) -> None:
     """Set keys of the `transfer` section. Comments, encoding and line ends stay, and it is replaced in one step."""
     raw, path = path.read_bytes(), path.resolve()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if utf16 else "utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8"
+    encoding = encoding_of(raw)
     text, yaml = raw.decode(encoding), YAML()
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -131,9 +163,9 @@ def rewrite(path: Path, changes: Json) -> None:
     if (data := yaml.load(plain)) is None:  # it has only comments
         out.write(plain.rstrip("\n") + "\n" * bool(plain.strip()))
         data = CommentedMap()
-    if data.get("transfer") is None:
-        data["transfer"] = CommentedMap()
-    data["transfer"].update(changes)
+    if data.get(section := _as_written("transfer", data)) is None:
+        data[section] = CommentedMap()
+    data[section].update({_as_written(key, data[section]): value for key, value in changes.items()})
     yaml.dump(data, out)
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

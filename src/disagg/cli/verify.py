@@ -3,23 +3,23 @@
 import asyncio
 import dataclasses
 import itertools
-import json
 import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import httpx
 from rich.console import Console
 from rich.progress import track
 
 from disagg import wire
-from disagg.cli.cluster import Cluster, interruptible
+from disagg.cli.cluster import Cluster, interruptible, on_free_ports
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config
-from disagg.config.values import format_size, join_address, split_address
+from disagg.config.values import format_size
 from disagg.contract.layout import Layout
 from disagg.errors import DisaggError
 from disagg.gateway.backend import Backend
@@ -45,18 +45,14 @@ class Case:
 
 
 def run_verify(loaded: Loaded, as_json: bool) -> bool:
-    """It takes free ports, so it can run beside a cluster that is serving the same config."""
-    changes: dict[str, object] = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
-    for section in ("coordinator", "gateway", *ROLES):
-        changes |= {f"{section}.advertise": None} if section in ROLES else {}
-        changes[f"{section}.address"] = join_address(split_address(getattr(loaded.config, section).address)[0], 0)
+    changes = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     progress = console(progress=True)
-    with interruptible(), Cluster(loaded.override(changes, "disagg verify"), progress) as cluster:
+    with interruptible(), Cluster(on_free_ports(loaded, changes), progress) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
         config, model = cluster.config, Model.load(cluster.checkpoint, device=cluster.config.decode.devices[0])
-        workers = [status.worker for status in fetch_status(config.coordinator.address).workers]
+        workers = [status.worker for status in fetch_status(config).workers]
         layout = wire.decode_layout(workers[-1].layout)
         cases = _cases(config, workers, layout, model.vocab_size)
         asyncio.run(_generate(config, cases, workers[-1].max_tokens, progress))
@@ -144,12 +140,10 @@ def _gateway_agrees(cluster: Cluster, case: Case) -> bool:
     """Whether a client gets, over HTTP, the tokens that were checked."""
     body = {"prompt": case.prompt, "max_tokens": len(case.tokens), "temperature": 0}
     try:
-        with cluster.gateway() as connection:
-            connection.request(
-                "POST", "/v1/completions", json.dumps(body | {"ignore_eos": True, "return_token_ids": True})
-            )
-            choices = json.load(connection.getresponse()).get("choices", [{}])
-    except OSError:
+        with httpx.Client(**cluster.gateway_options, timeout=600) as client:
+            response = client.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True})
+        choices = response.json().get("choices", [{}])
+    except httpx.HTTPError:
         return False
     return bool(choices[0].get("token_ids") == [token.id for token in case.tokens])
 
@@ -157,7 +151,7 @@ def _gateway_agrees(cluster: Cluster, case: Case) -> bool:
 def _becomes_idle(config: Config) -> bool:
     """vLLM frees blocks a step after it has answered."""
     for _ in range(20):
-        loads = [status.load for status in fetch_status(config.coordinator.address).workers]
+        loads = [status.load for status in fetch_status(config).workers]
         if not any(load.blocks_in_use or load.slots_in_use for load in loads):
             return True
         time.sleep(0.1)

@@ -2,19 +2,29 @@
 
 import asyncio
 import contextlib
+import ctypes
+import functools
 import importlib.metadata
 import json
 import os
+import secrets
 import signal
 import sys
 
-from disagg import rpc
-from disagg.checkpoint import Checkpoint
-from disagg.config.schema import LONGEST_MATCH, Config, Role
-from disagg.config.values import join_address, split_address
-from disagg.errors import ConfigError, SettingError, UnavailableError
-from disagg.vllm_protocol import Settings, check_version, connector_config
+import grpc
 
+from disagg import rpc
+from disagg.addresses import bind, reachable
+from disagg.checkpoint import Checkpoint
+from disagg.cli.status import fetch_status
+from disagg.config.schema import LONGEST_MATCH, Config, Role
+from disagg.config.values import any_port, gpu_index, host_of, join_address
+from disagg.errors import ConfigError, SettingError, UnavailableError
+from disagg.v1.worker_pb2 import DrainRequest
+from disagg.v1.worker_pb2_grpc import ConnectorStub
+from disagg.vllm_protocol import Settings, api_key, check_version, connector_config
+
+_SET_PARENT_DEATH_SIGNAL = 1  # so that vLLM does not outlive this process, even if that is killed
 _STOP_SECONDS = 6.0  # less than the launcher gives this process
 
 
@@ -29,17 +39,19 @@ def check_installed(role: Role) -> None:
 
 def command_for(config: Config, role: Role, name: str | None, port: int) -> tuple[list[str], dict[str, str]]:
     """The arguments of `vllm`, and what to add to its environment."""
-    pool, host = config.pool(role), split_address(config.pool(role).address)[0]
-    devices, nics = zip(*map(pool.placement, range(pool.tensor_parallel)), strict=True)
+    pool, host = config.pool(role), host_of(config.pool(role).address)
+    devices, nics = pool.share()
     settings = Settings(
         kv_lease_duration=config.transfer.queue_timeout,
         coordinator=config.coordinator.address,
-        http_address=rpc.reachable(join_address(host, port), pool.advertise and split_address(pool.advertise)[0]),
+        http_address=reachable(join_address(host, port), pool.advertise and host_of(pool.advertise)),
         id=name,
         address=pool.address,
         advertise=pool.advertise,
-        nics=tuple(filter(None, nics)),
+        nics=nics,
         transfer=config.transfer,
+        security=config.security.model_copy(update={"token": None}),  # anyone can read a command line
+        capacity=pool.capacity,
     )
     options = {
         "host": host,
@@ -64,9 +76,11 @@ def command_for(config: Config, role: Role, name: str | None, port: int) -> tupl
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
     defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")  # its ranks are on this machine
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    if token := config.security.secret:
+        environment |= {"DISAGG_TOKEN": token, "VLLM_API_KEY": str(api_key(config.security))}
     if pool.threads:
         environment |= {"OMP_NUM_THREADS": str(pool.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    gpus = [int(device.partition(":")[2]) for device in devices if device != "cpu"]
+    gpus = [index for index in map(gpu_index, devices) if index is not None]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [str(index) for index in range(1 + max(gpus, default=-1))] if visible is None else visible.split(",")
     if max(gpus, default=-1) >= len(names):
@@ -74,25 +88,43 @@ def command_for(config: Config, role: Role, name: str | None, port: int) -> tupl
     return arguments, environment | {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in gpus)}
 
 
-async def serve_vllm(config: Config, role: Role, name: str | None) -> None:
-    """Serve until cancelled. vLLM's HTTP API takes a free port, which only the gateway needs to know."""
+async def serve_vllm(config: Config, role: Role, name: str | None, leave: asyncio.Event) -> None:
+    """Serve until cancelled or drained. vLLM's HTTP API takes a free port, which only the gateway needs to know."""
     check_installed(role)
-    with rpc.bind(join_address(split_address(config.pool(role).address)[0], 0), f"{role}.address") as free:
+    with bind(any_port(config.pool(role).address), f"{role}.address") as free:
         port = free.getsockname()[1]
-    arguments, environment = command_for(config, role, name, port)
+    arguments, environment = command_for(config, role, name := name or f"{role}-{secrets.token_hex(3)}", port)
     server = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments, "--disable-uvicorn-access-log"),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=2,
         env=os.environ | environment,
         start_new_session=True,
+        preexec_fn=functools.partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM)),
     )
+    endings = [asyncio.create_task(server.wait()), asyncio.create_task(_drain(config, name, leave))]
     try:
-        raise UnavailableError(f"vLLM exited with status {await server.wait()}. Its log is above.")
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if server.returncode is not None:
+            raise UnavailableError(f"vLLM exited with status {server.returncode}. Its log is above.")
     finally:
+        for ending in endings:
+            ending.cancel()
         with contextlib.suppress(ProcessLookupError):  # once the whole group has gone
             os.killpg(server.pid, signal.SIGTERM)
             for _ in range(int(_STOP_SECONDS * 10)):  # its last member removes its shared memory
                 await asyncio.sleep(0.1)
                 os.killpg(server.pid, 0)
             os.killpg(server.pid, signal.SIGKILL)
+
+
+async def _drain(config: Config, name: str, leave: asyncio.Event) -> None:
+    await leave.wait()
+    channels = rpc.Channels(rpc.Network.of(config))
+    with contextlib.suppress(UnavailableError, grpc.RpcError):
+        for status in (await asyncio.to_thread(fetch_status, config)).workers:
+            if (peer := status.worker.peer).id == name:
+                await ConnectorStub(channels.to(peer.address)).Drain(
+                    DrainRequest(), timeout=config.recovery.drain_timeout
+                )
+    await channels.close()

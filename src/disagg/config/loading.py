@@ -2,18 +2,16 @@
 
 import difflib
 import typing
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node
 
 from disagg.config.schema import Config, Section
+from disagg.config.yaml import anchor_holders, read_yaml
 from disagg.errors import ConfigError, SettingError
 
 MAX_FILE_BYTES = 2**20
@@ -27,6 +25,8 @@ class Loaded(BaseModel):
     origins: dict[str, str] = {}  # dotted key: "file:line", or the flag that set it
 
     def describe(self, error: SettingError) -> str:
+        if error.key.startswith("--"):
+            return str(error)
         if error.key in self.origins:
             return f"{self.origins[error.key]}: {error}"
         return f"{self.file + ': ' if self.file else ''}{error.key} (the default): {error.problem}"
@@ -51,16 +51,29 @@ def load_config(path: Path | None) -> Loaded:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
     if len(text) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: it is over 1 MiB, the limit for a config file.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            data, tree = YAML(typ="safe", pure=True).load(text), YAML(typ="safe", pure=True).compose(text)
-    except MarkedYAMLError as error:
-        problem = str(error.problem).replace("character '\\t' that cannot start any token", "a tab; indent with spaces")
-        raise ConfigError(f"{path}:{error.problem_mark.line + 1}: this is not valid YAML: {problem}.") from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{path}: this is not valid YAML: {str(error).splitlines()[0]}.") from None
+    data, tree = read_yaml(text, str(path))
+    # A misspelt section may have an anchor too, and must not be dropped in silence.
+    holders = {key for key in anchor_holders(tree) if not difflib.get_close_matches(key, Config.model_fields, 1, 0.85)}
     origins = {key: f"{path}:{line}" for key, line in _key_lines(tree, Config)}
-    return _validate(data, str(path), origins)
+    if isinstance(data, dict):
+        data = {key: value for key, value in data.items() if _fold(key) not in holders}
+    return _validate(_fold_keys(data, Config, "", origins), str(path), origins)
+
+
+def _fold(key: Any) -> Any:
+    return key.strip().lower() if isinstance(key, str) else key
+
+
+def _fold_keys(data: Any, section: type[Section], prefix: str, origins: Mapping[str, str]) -> Any:
+    if not isinstance(data, dict):
+        return data
+    folded = {}
+    for key, value in data.items():
+        if (name := _fold(key)) in folded:
+            raise ConfigError(f'{origins[prefix + name]}: found duplicate key "{key}", as letter case does not count.')
+        inner = _subsection(section, name)
+        folded[name] = _fold_keys(value, inner, f"{prefix}{name}.", origins) if inner else value
+    return folded
 
 
 def _subsection(section: type[Section], name: str) -> type[Section] | None:
@@ -77,9 +90,9 @@ def _key_lines(node: Node | None, section: type[Section], prefix: str = "") -> I
             for merged in [value] if isinstance(value, MappingNode) else value.value:
                 yield from _key_lines(merged, section, prefix) if merged is not node else ()
             continue
-        yield f"{prefix}{key.value}", key.start_mark.line + 1
-        if inner := _subsection(section, str(key.value)):
-            yield from _key_lines(value, inner, f"{prefix}{key.value}.")
+        yield prefix + (name := _fold(str(key.value))), key.start_mark.line + 1
+        if inner := _subsection(section, name):
+            yield from _key_lines(value, inner, f"{prefix}{name}.")
 
 
 def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -98,7 +111,8 @@ def _validate(data: Any, file: str | None, origins: dict[str, str]) -> Loaded:
             key = ".".join(
                 str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key"
             )
-            lines.setdefault(key, f"{origins.get(key, file)}: {key or 'the top level'}: {_explain(key, details)}")
+            origin = origins.get(key) or origins.get(key.rpartition(".")[0], file)
+            lines.setdefault(key, f"{origin}: {key or 'the top level'}: {_explain(key, details)}")
         raise ConfigError("\n".join(lines.values())) from None
 
 
@@ -112,6 +126,8 @@ def _explain(key: str, details: ErrorDetails) -> str:
             return f"no such key. {_suggest(key)}"
         case "value_error":
             return str(details["ctx"]["error"])
+        case "missing":
+            return "it must be given."
         case "model_type":
             return f"it holds {shown}, but must hold keys. {_list_keys(key)}"
     return f"{shown} is not allowed. {details['msg'].replace('Input should', 'It must')}."

@@ -1,5 +1,6 @@
 """Every setting, with its default and its meaning."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -12,11 +13,14 @@ from disagg.config.values import (
     Device,
     Duration,
     OneOrMore,
+    Secret,
     Size,
     UcxSettings,
     format_size,
+    parse_secret,
     split_words,
 )
+from disagg.errors import ConfigError
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
@@ -30,6 +34,13 @@ class Section(BaseModel):
     @classmethod
     def _empty_means_defaults(cls, value: Any) -> Any:
         return {} if value is None else value
+
+
+def _from_environment(name: str) -> str | None:
+    try:
+        return parse_secret(os.environ[name]) if os.environ.get(name) else None
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 class ModelConfig(Section):
@@ -49,6 +60,16 @@ class CoordinatorConfig(Section):
 class GatewayConfig(Section):
     address: Address = "127.0.0.1:8000"
     """Where the OpenAI API listens."""
+    api_key: Secret | None = Field(default=None, repr=False)
+    """What clients must send as `Authorization: Bearer`, except to `/health`. By default `DISAGG_API_KEY`, if set."""
+    max_requests: Annotated[Count, Field(ge=1)] = 4096
+    """The most HTTP requests that it works on at once. More get 429."""
+    request_timeout: Duration = 3600.0
+    """Every request's deadline, from its first byte to the last of its answer."""
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key or _from_environment("DISAGG_API_KEY")
 
 
 class PoolConfig(Section):
@@ -74,6 +95,8 @@ class PoolConfig(Section):
     """Whether to keep finished blocks and state checkpoints, while there is room, for prompts that start alike."""
     max_requests: Annotated[Count, Field(ge=1, le=65536)] = 64
     """The most requests that hold blocks in one worker. Others queue."""
+    max_queued: Annotated[Count, Field(ge=0, le=2**24)] = 1024
+    """The most that queue in one worker. When every worker's queue is full, requests get 429."""
     threads: Annotated[Count, Field(ge=1, le=4096)] | None = None
     """Compute threads in each rank. By default the cores are divided among all ranks of both pools."""
     address: Address = "127.0.0.1:0"
@@ -84,6 +107,16 @@ class PoolConfig(Section):
     def placement(self, rank: int) -> tuple[str, str | None]:
         """The device and the NIC of a rank, counted through the pool's workers."""
         return self.devices[rank % len(self.devices)], self.nics[rank % len(self.nics)] if self.nics else None
+
+    def share(self, worker: int = 0) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The devices and the NICs of one worker's ranks."""
+        ranks = range(worker * self.tensor_parallel, (worker + 1) * self.tensor_parallel)
+        devices, nics = zip(*map(self.placement, ranks), strict=True)
+        return devices, tuple(filter(None, nics))
+
+    @property
+    def capacity(self) -> int:
+        return self.max_requests + self.max_queued
 
     @property
     def drafts(self) -> int:
@@ -103,6 +136,8 @@ class SpeculativeConfig(Section):
 class DecodeConfig(PoolConfig):
     max_awaiting: Annotated[Count, Field(ge=1)] = 16
     """The most requests in one worker that hold blocks while they wait for prefill."""
+    max_recomputes: Annotated[Count, Field(ge=1)] = 128
+    """The most prompts that one worker has yet to compute for want of a handoff. More get 429."""
     speculative: SpeculativeConfig | None = None
     """Speculative decoding, which is off unless given. It changes outputs only as batching does, by rounding."""
 
@@ -139,7 +174,7 @@ class TransferConfig(Section):
     stall_timeout: Duration = 10.0
     """How long a peer may show no sign of life. A long prefill is not a stall."""
     on_failure: Annotated[Literal["recompute", "fail"], AnyCase] = "recompute"
-    """What a decode worker does after a lost peer or a timeout. A contract violation always fails the request."""
+    """What decode does when no prefill worker is left to try. A contract violation always fails the request."""
 
     @field_validator("staging_size")
     @classmethod
@@ -154,6 +189,47 @@ class RoutingConfig(Section):
     """How workers are picked. With no index of cached prefixes, `kv_aware` ranks by load as `least_loaded` does."""
     local_prefill_tokens: Annotated[Count, Field(ge=0)] = 0
     """A prompt of at most this many tokens is computed by its decode worker, with no handoff."""
+
+
+class RecoveryConfig(Section):
+    retries: Annotated[Count, Field(ge=0, le=100)] = 3
+    """How many other workers of each pool a request may try, since its last token, when one is lost."""
+    resume_timeout: Duration = 60.0
+    """How long a request whose decode worker was lost waits for another, if none is ready."""
+    drain_timeout: Duration = 30.0
+    """How long a worker or the gateway goes on with its requests after SIGTERM."""
+
+
+class TlsConfig(Section):
+    certificate: Annotated[str, Field(min_length=1)]
+    """This machine's certificate chain, as a PEM file."""
+    key: Annotated[str, Field(min_length=1)]
+    """Its private key, as a PEM file."""
+    authority: Annotated[str, Field(min_length=1)] | None = None
+    """The PEM file of whoever signed the others' certificates. By default `certificate`, for one that is shared."""
+    mutual: bool = False
+    """Whether callers must show a certificate too."""
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """The name that every certificate has. By default each must have the host by which it is reached."""
+
+
+class SecurityConfig(Section):
+    """Who may call a gRPC port. An `Agent` takes one too: `SecurityConfig(token="...")`."""
+
+    token: Secret | None = Field(default=None, repr=False)
+    """A secret that every gRPC call must carry, but for health checks. By default `DISAGG_TOKEN`, if set."""
+    tls: TlsConfig | None = None
+    """TLS for gRPC, which is off unless given."""
+    allow_unauthenticated: bool = False
+    """Whether a port beyond loopback may be open to anyone: with no token or mutual TLS, or no API key."""
+
+    @property
+    def secret(self) -> str | None:
+        return self.token or _from_environment("DISAGG_TOKEN")
+
+    @property
+    def authenticates(self) -> bool:
+        return bool(self.secret or (self.tls and self.tls.mutual))
 
 
 class StoreConfig(Section):
@@ -174,6 +250,8 @@ class Config(Section):
     decode: DecodeConfig = DecodeConfig()
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    security: SecurityConfig = SecurityConfig()
     store: StoreConfig = StoreConfig()
     debug: DebugConfig = DebugConfig()
 

@@ -70,6 +70,28 @@ def split_advertised(address: str) -> tuple[str, int]:
     raise ValueError(f'"{address}" is not a host. Write it like 10.0.0.5, node-3 or node-3:9000.')
 
 
+def host_of(address: str) -> str:
+    return split_address(address)[0]
+
+
+def any_port(address: str) -> str:
+    """The same host, with whichever port is free."""
+    return join_address(host_of(address), 0)
+
+
+def gpu_index(device: str) -> int | None:
+    return None if device == "cpu" else int(device.partition(":")[2])
+
+
+def parse_secret(value: object) -> str:
+    """It travels in a header. No error shows it."""
+    if not isinstance(value, str):
+        raise ValueError("it must be text. Put it in quotes.")
+    if not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
+        raise ValueError("it must be 1 to 1,024 printable ASCII characters, with no space.")
+    return value.strip()
+
+
 def split_words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
@@ -105,4 +127,5 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 Advertised = Annotated[str, AfterValidator(lambda address: join_address(*split_advertised(address)))]
 Device = Annotated[str, BeforeValidator(_device)]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value)
+Secret = Annotated[str, BeforeValidator(parse_secret)]
 UcxSettings = Annotated[dict[str, str], BeforeValidator(_ucx_settings)]

@@ -49,6 +49,13 @@ def check_sides(cut: int, *sides: Side) -> None:
             check(cut, side)
 
 
+def check_landed(rank: int, size: int, due: int, *, sealed: bool) -> None:
+    """A source rank has said its last word. It must have covered all that the receiver's own manifest gives it."""
+    if size != due or not sealed:
+        field, found = f"what came whole from source rank {rank}", f"{size} bytes" + ("" if sealed else " and no seal")
+        raise ContractError(Violation.SHORT_TRANSFER, field, found, f"{due} bytes and a seal")
+
+
 def check_seal(seal: Seal, expected: Seal) -> None:
     """Compare a sender's seal with the one that the receiver derived from its own manifest and what landed."""
     if seal.manifest != expected.manifest:

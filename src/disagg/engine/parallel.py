@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from disagg.config.schema import PoolConfig, Role
+from disagg.config.values import gpu_index
 from disagg.errors import SettingError
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # for one collective, which includes waiting for the slowest rank to load
@@ -66,7 +67,7 @@ def check_devices(pool: PoolConfig, role: Role, workers: int = 1) -> None:
     count, ranks, key = torch.cuda.device_count(), pool.tensor_parallel, f"{role}.devices"
     for worker in range(workers):
         devices = [pool.placement(worker * ranks + rank)[0] for rank in range(ranks)]
-        for device in (d for d in devices if d != "cpu" and int(d.partition(":")[2]) >= count):
+        for device in (d for d in devices if gpu_index(d) not in (None, *range(count))):
             built = "" if torch.version.cuda else f", as torch {torch.__version__} is built without CUDA"
             raise SettingError(key, f"there is no {device}: {count} GPUs are visible{built}.")
         if set(devices) != {"cpu"} and ("cpu" in devices or len(set(devices)) < ranks):
@@ -83,7 +84,7 @@ def join_group(meeting_file: str, rank: int, ranks: int, device: str) -> None:
     """All ranks are on one machine, so they meet through a file and talk over loopback."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")
-    os.environ["LOCAL_RANK"] = device.partition(":")[2] or "0"  # from which transformers takes the GPU
+    os.environ["LOCAL_RANK"] = str(gpu_index(device) or 0)  # from which transformers takes the GPU
     backend = "gloo" if device == "cpu" else "nccl"
     store = torch.distributed.FileStore(meeting_file, ranks)  # type: ignore[attr-defined]
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT)

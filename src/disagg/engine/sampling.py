@@ -34,6 +34,12 @@ class Sampler:
         values, ids = logprobs.topk(min(self._top, len(logprobs)))
         return Choice(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)), logits)
 
+    def skip(self, tokens: int, vocab_size: int) -> None:
+        """Go on as if that many tokens had been chosen. A draw uses the same random numbers whatever the weights."""
+        weights = torch.ones(vocab_size, dtype=torch.double)
+        for _ in range(tokens if self._temperature else 0):
+            torch.multinomial(weights, 1, generator=self._generator)
+
     def _draw(self, logits: torch.Tensor) -> int:
         weights = ((logits - logits.max()).double() / self._temperature).softmax(-1)
         if self._top_p < 1:

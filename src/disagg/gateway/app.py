@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
@@ -17,13 +16,25 @@ from starlette.types import Receive, Scope, Send
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config
 from disagg.errors import DisaggError, RequestError, UnavailableError
+from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
 from disagg.gateway.choices import Choices, Delta
+from disagg.gateway.guard import Guard
 from disagg.gateway.metrics import Metrics, Timer
-from disagg.gateway.replies import ChatReply, CompletionReply, Json, Reply, describe_error, error_body
+from disagg.gateway.replies import (
+    DONE,
+    ChatReply,
+    CompletionReply,
+    Json,
+    Reply,
+    describe_error,
+    error_body,
+    error_response,
+    event,
+)
 from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
 from disagg.gateway.status import describe_status
-from disagg.gateway.text import TextStream, Tokenizer
+from disagg.gateway.text import LONG_TEXT, TextStream, Tokenizer
 from disagg.v1 import coordinator_pb2, worker_pb2
 
 T = TypeVar("T")
@@ -45,20 +56,22 @@ class Gateway:
         self.app.get("/health")(self._health)
         self.app.get("/status")(self._status)
         self.app.get("/metrics")(self._render_metrics)
+        self.app.add_middleware(Guard, config=config.gateway, describe=self._describe)
         self.app.exception_handler(DisaggError)(self._on_error)
         self.app.exception_handler(HTTPException)(_on_http_error)
         self.app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=499))
 
     async def _completions(self, http: Request) -> Response:
-        request = self._parse(CompletionRequest, await _read_body(http))
+        request = self._parse(CompletionRequest, body := await _read_body(http))
         if len(request.prompt) * (request.n or 1) > MAX_CHOICES:
             raise RequestError(f"The prompts times n may be at most {MAX_CHOICES}.", "prompt")
-        prompts = await asyncio.to_thread(lambda: [self._tokenizer.encode(prompt) for prompt in request.prompt])
+        limit = await self._length_limit(body)
+        prompts = await asyncio.to_thread(lambda: [self._tokenizer.encode(prompt, limit) for prompt in request.prompt])
         return await _while_connected(http, self._answer(request, prompts, CompletionReply))
 
     async def _chat(self, http: Request) -> Response:
-        request = self._parse(ChatRequest, await _read_body(http))
-        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request.messages)
+        request = self._parse(ChatRequest, body := await _read_body(http))
+        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request.messages, await self._length_limit(body))
         return await _while_connected(http, self._answer(request, [prompt], ChatReply))
 
     async def _models(self) -> Json:
@@ -68,7 +81,8 @@ class Gateway:
     async def _health(self) -> Response:
         status = await self.backend.status(refresh=False)
         ready = [worker["role"] for worker in describe_status(status)["workers"] if worker["state"] == "ready"]
-        self._was_complete |= all(ready.count(role) >= self._config.pool(role).workers for role in ROLES)
+        is_full = all(ready.count(role) >= self._config.pool(role).workers for role in ROLES)
+        self._was_complete |= is_full and not status.probing
         if self._was_complete and status.can_serve:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "unavailable" if self._was_complete else "starting"}, 503)
@@ -81,6 +95,12 @@ class Gateway:
         with contextlib.suppress(UnavailableError):
             status = await self.backend.status(refresh=True)
         return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
+
+    async def _length_limit(self, body: bytes) -> int | None:
+        """The most tokens that any worker holds, if the text may be so long that tokenizing all of it would be slow."""
+        if len(body) <= LONG_TEXT:
+            return None
+        return max((w.worker.max_tokens for w in (await self.backend.status(refresh=False)).workers), default=None)
 
     def _parse(self, kind: type[R], body: bytes) -> R:
         request = kind.parse(body)
@@ -99,9 +119,11 @@ class Gateway:
                 job = worker_pb2.GenerateRequest(
                     pairing=pairing, tokens=prompt, sampling=request.sampling(copy), cache_salt=request.cache_salt
                 )
-                jobs.append((job, TextStream(self._tokenizer.decode, prompt, request.stop)))
+                attempts = Attempts(job, self._model, self._config.recovery.retries)
+                jobs.append((attempts, TextStream(self._tokenizer.decode, prompt, request.stop)))
 
-        reply, choices = kind(request, self._model.name, self._tokenizer, prompts), Choices(self.backend, jobs)
+        reply = kind(request, self._model.name, self._tokenizer, prompts)
+        choices = Choices(self.backend, self._config.recovery, jobs)
         try:
             if request.stream:  # the headers wait for the first token, so that a refusal has its own status
                 return _EventStream(self._events(request, reply, timer, await anext(choices), choices), choices)
@@ -119,13 +141,13 @@ class Gateway:
         try:
             while delta is not None:
                 self._record(reply, timer, delta)
-                yield _event(reply.chunk(delta))
+                yield event(reply.chunk(delta))
                 delta = await anext(rest, None)
             if request.stream_options and request.stream_options.include_usage:
-                yield _event(reply.usage_chunk())
+                yield event(reply.usage_chunk())
         except DisaggError as error:
-            yield _event(self._describe(error)[1])
-        yield "data: [DONE]\n\n"
+            yield event(self._describe(error)[1])
+        yield DONE
 
     def _record(self, reply: Reply, timer: Timer, delta: Delta) -> None:
         reply.add(delta)
@@ -140,7 +162,7 @@ class Gateway:
 
     async def _on_error(self, http: Request, error: DisaggError) -> Response:
         status, body = describe_error(error) if http.method == "GET" else self._describe(error)
-        return JSONResponse(body, status)
+        return error_response(status, body)
 
 
 class _EventStream(StreamingResponse):
@@ -155,20 +177,18 @@ class _EventStream(StreamingResponse):
             self._choices.cancel()
 
 
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
 async def _on_http_error(http: Request, error: HTTPException) -> Response:
     return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
 
 
 async def _read_body(http: Request) -> bytes:
-    body = bytearray()
+    body, refusal = bytearray(), RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise refusal
     async for piece in http.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
-            raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+            raise refusal
     return bytes(body)
 
 

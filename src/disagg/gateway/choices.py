@@ -1,12 +1,13 @@
 """Runs the choices of one HTTP request side by side, and merges their tokens into one stream."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from disagg.errors import PeerLostError
+from disagg.config.schema import RecoveryConfig
+from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
+from disagg.gateway.recovery import generate
 from disagg.gateway.text import TextStream
 from disagg.v1 import worker_pb2 as pb
 
@@ -25,8 +26,8 @@ class Delta:
 class Choices:
     """They start at once. The owner must call `cancel`, whatever happens."""
 
-    def __init__(self, backend: Backend, jobs: Sequence[tuple[pb.GenerateRequest, TextStream]]) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, config: RecoveryConfig, jobs: Sequence[tuple[Attempts, TextStream]]) -> None:
+        self._backend, self._config = backend, config
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         self._tasks = [asyncio.create_task(self._run(index, *job)) for index, job in enumerate(jobs)]
         self._unfinished = len(jobs)
@@ -46,16 +47,14 @@ class Choices:
         for task in self._tasks:
             task.cancel()
 
-    async def _run(self, index: int, request: pb.GenerateRequest, text: TextStream) -> None:
+    async def _run(self, index: int, attempts: Attempts, text: TextStream) -> None:
+        def deliver(token: pb.Token) -> bool:
+            offset, released = text.length, text.add(token.id, last=token.HasField("finish_reason"))
+            reason = "stop" if text.stopped else token.finish_reason or None
+            self._deltas.put_nowait(Delta(index, token, released, offset, reason))
+            return reason is not None
+
         try:
-            async with contextlib.aclosing(self._backend.generate(request)) as replies:
-                async for reply in replies:
-                    token, offset = reply.token, text.length
-                    released = text.add(token.id, last=token.HasField("finish_reason"))
-                    reason = "stop" if text.stopped else token.finish_reason or None
-                    self._deltas.put_nowait(Delta(index, token, released, offset, reason))
-                    if reason:
-                        return
-            raise PeerLostError(f"{request.pairing.decode.id} ended a request without finishing it")
+            await generate(self._backend, attempts, self._config, deliver)
         except Exception as error:
             self._deltas.put_nowait(error)

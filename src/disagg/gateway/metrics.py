@@ -22,6 +22,7 @@ class Metrics:
         self._messages = self._counter("handoff_messages", "Messages of committed handoffs")
         self._refusals = self._counter("refusals", "Handoffs refused for breaking the block contract", "violation")
         self._fallbacks = self._counter("fallbacks", "Prompts that decode computed because no handoff could be had")
+        self._retries = self._counter("retries", "Times a request went on with another worker", "role")
         self._preemptions = self._counter("preemptions", "Times a request lost its blocks to an older one")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in a worker's prefix cache", "role")
         self._drafts = self._counter("draft_tokens", "Draft tokens verified", "outcome")
@@ -57,6 +58,8 @@ class Metrics:
 
     def count_finished(self, report: pb.Report) -> None:
         self._finished.inc()
+        self._retries.labels("prefill").inc(report.retries)
+        self._retries.labels("decode").inc(report.resumes)
         self._preemptions.inc(report.preemptions)
         self._drafts.labels("accepted").inc(report.accepted_draft_tokens)
         self._drafts.labels("rejected").inc(report.draft_tokens - report.accepted_draft_tokens)
@@ -72,9 +75,9 @@ class Metrics:
         for worker in status.workers:
             name, load = worker.worker.peer.id, worker.load
             self._ready.labels(name).set(worker.state == "ready")
-            for state in ("total", "in_use", "pinned", "cached") if worker.state == "ready" else ():
+            for state in ("total", "in_use", "pinned", "cached") if worker.state != "lost" else ():
                 self._blocks.labels(name, state).set(getattr(load, f"blocks_{state}"))
-            for transport in load.transports if worker.state == "ready" else ():
+            for transport in load.transports if worker.state != "lost" else ():
                 self._links.labels(name, transport).set(1)
         return generate_latest(self._registry)
 

@@ -1,5 +1,6 @@
 """The JSON of the OpenAI replies, whole or in chunks."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -7,14 +8,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message
+from starlette.responses import JSONResponse
 
-from disagg.errors import ContractError, DisaggError, HandoffTimeoutError, PeerLostError, RequestError, UnavailableError
+from disagg.errors import (
+    ContractError,
+    DeadlineError,
+    DisaggError,
+    HandoffTimeoutError,
+    OverloadedError,
+    PeerLostError,
+    RequestError,
+    UnavailableError,
+)
 from disagg.gateway.choices import Delta
 from disagg.gateway.requests import GenerationRequest
 from disagg.gateway.text import Tokenizer
 
 Json = dict[str, Any]
+DONE = "data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_STATUSES = (
+    ((OverloadedError,), 429),
+    ((UnavailableError, PeerLostError), 503),
+    ((HandoffTimeoutError, DeadlineError), 504),
+)
 
 
 def fields_of(message: Message) -> Json:
@@ -28,7 +45,7 @@ def fields_of(message: Message) -> Json:
 
 
 def error_body(status: int, message: str, *, param: str | None = None, code: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -38,9 +55,16 @@ def describe_error(error: DisaggError) -> tuple[int, Json]:
         return 400, error_body(400, str(error), param=error.param)
     if isinstance(error, ContractError):
         return 500, error_body(500, f"The handoff was refused. {error}.", code=error.violation)
-    unavailable = isinstance(error, UnavailableError | PeerLostError)
-    status = 503 if unavailable else 504 if isinstance(error, HandoffTimeoutError) else 500
+    status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 500)
     return status, error_body(status, str(error))
+
+
+def error_response(status: int, body: Json) -> JSONResponse:
+    return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 class Reply(ABC):

@@ -20,7 +20,11 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                 "model": status.worker.model.name,
                 "max_tokens": status.worker.max_tokens,
                 "ranks": status.worker.layout.tensor_parallel * len(status.worker.layout.stages),
-                **{name: value for name, value in fields_of(status.load).items() if name != "handoffs"},
+                **{
+                    name: value
+                    for name, value in fields_of(status.load).items()
+                    if name not in ("handoffs", "draining")
+                },
                 "transports": list(status.load.transports),
             }
             for status in reply.workers
@@ -36,6 +40,10 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
             }
             for pair in reply.mismatches
         ],
+        "unreachable": [
+            {"prefill": pair.prefill, "decode": pair.decode, "reason": pair.failure.message}
+            for pair in reply.unreachable
+        ],
         "moving": _moving(reply),
         "handoffs": {"validated": reply.validated, "refused": dict(reply.refused)},
     }
@@ -44,7 +52,7 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
 def _moving(reply: pb.StatusReply) -> list[dict[str, Any]]:
     """Each side lists its own handoffs. One that prefill has not heard of is still queued on decode."""
     found: dict[str, dict[str, Any]] = {}
-    for status in (status for status in reply.workers if status.state == "ready"):
+    for status in (status for status in reply.workers if status.state != "lost"):
         for progress in status.load.handoffs:
             unknown = {"prefill": None, "decode": None, "stage": "queue", "computed": 0}
             entry = found.setdefault(progress.handoff_id, {"id": progress.handoff_id, "cut": progress.cut, **unknown})

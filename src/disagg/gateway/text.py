@@ -10,6 +10,7 @@ from disagg.checkpoint import Checkpoint
 from disagg.errors import RequestError, SettingError
 from disagg.gateway.requests import Message
 
+LONG_TEXT = 2**16  # characters
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what half a character decodes to
 
 
@@ -30,12 +31,12 @@ class Tokenizer:
                 ) from error
         self.token_text: Callable[[int], str] = functools.cache(lambda token: self.decode([token], special=True))
 
-    def encode(self, prompt: str | list[int]) -> list[int]:
+    def encode(self, prompt: str | list[int], limit: int | None = None) -> list[int]:
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
-        return list(self._require("prompt").encode(prompt)) if isinstance(prompt, str) else prompt
+        return self._encode(prompt, "prompt", limit, special=True) if isinstance(prompt, str) else prompt
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         inner = self._require("messages")
         if not inner.chat_template:
             raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
@@ -44,12 +45,22 @@ class Tokenizer:
             text = inner.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         except jinja2.TemplateError as error:
             raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from None
-        return list(inner.encode(text, add_special_tokens=False))
+        return self._encode(text, "messages", limit, special=False)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         if self._inner is None:
             return " ".join(f"token_id:{token}" for token in tokens) if special else ""
         return str(self._inner.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str, param: str, limit: int | None, *, special: bool) -> list[int]:
+        """A text that is far over `limit` tokens is refused from its start alone."""
+        inner, size = self._require(param), LONG_TEXT
+        while limit and size < len(text):
+            if (count := len(inner.encode(text[:size]))) > 2 * limit + 64:
+                found = f"the prompt's first {size} characters are {count} tokens"
+                raise RequestError(f"The maximum context length is {limit} tokens, but {found}.", param)
+            size *= 4
+        return list(inner.encode(text, add_special_tokens=special))
 
     def _require(self, param: str) -> Any:
         if self._inner is None:

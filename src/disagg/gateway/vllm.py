@@ -17,12 +17,13 @@ Json = dict[str, Any]
 
 
 class VllmClient:
-    def __init__(self, connect_timeout: float) -> None:
+    def __init__(self, connect_timeout: float, key: str | None) -> None:
         limits, timeout = (
             httpx.Limits(max_connections=None, keepalive_expiry=2),
             httpx.Timeout(None, connect=connect_timeout),
         )
-        self._http = httpx.AsyncClient(limits=limits, timeout=timeout, trust_env=False)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = httpx.AsyncClient(headers=headers, limits=limits, timeout=timeout, trust_env=False)
 
     async def prefill(self, request: pb.GenerateRequest) -> Offer:
         peer, body = request.pairing.prefill, {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
@@ -41,7 +42,8 @@ class VllmClient:
             "max_tokens": sampling.max_tokens or request.pairing.max_tokens - len(request.tokens),  # null would be 16
             "temperature": sampling.temperature,
             "top_p": sampling.top_p or 1.0,
-            "seed": sampling.seed if sampling.HasField("seed") else None,
+            # vLLM cannot skip what a seed has drawn, so a resumed answer takes another.
+            "seed": sampling.seed ^ request.generated if sampling.HasField("seed") else None,
             "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,
             "ignore_eos": sampling.ignore_eos,
             "kv_transfer_params": offer and offer.model_dump(),

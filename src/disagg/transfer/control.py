@@ -5,6 +5,7 @@ from typing import Protocol
 import grpc
 
 from disagg import rpc, wire
+from disagg.config.schema import SecurityConfig
 from disagg.contract.layout import Layout
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import PeerLostError
@@ -20,9 +21,9 @@ class Control(Protocol):
 class CoordinatorControl:
     """Has the coordinator at `address` validate each handoff. Without its answer in `timeout` seconds, none moves."""
 
-    def __init__(self, address: str, *, timeout: float = 10.0) -> None:
+    def __init__(self, address: str, *, timeout: float = 10.0, security: SecurityConfig | None = None) -> None:
         self._address, self._timeout = address, timeout
-        self._stub = CoordinatorStub(grpc.insecure_channel(address, rpc.OPTIONS))
+        self._stub = CoordinatorStub(rpc.Network(security or SecurityConfig(), timeout).channel(address))
 
     def validate(self, ticket: Ticket, source: tuple[Layout, Slice], destination: tuple[Layout, Slice]) -> None:
         request = pb.ValidateRequest(

@@ -50,8 +50,7 @@ class Link(Listener):
     ) -> None:
         ours, theirs = greetings
         source, destination = (ours, theirs) if accept else (theirs, ours)
-        if theirs.protocol != PROTOCOL:
-            raise ContractError(Violation.GEOMETRY_MISMATCH, "the peer's protocol version", theirs.protocol, PROTOCOL)
+        _check_greeting(theirs)
         self.route = Route(wire.decode_layout(source.layout), wire.decode_layout(destination.layout))
         size = min(source.message_size, destination.message_size) if source.staged else destination.message_size
         self._between_gpus = ours.on_gpu and theirs.on_gpu
@@ -59,7 +58,7 @@ class Link(Listener):
         self.channel, self.peer_rank = channel, theirs.rank
         self.path: Future[str] = Future()  # known once the peer has answered over UCX
         self.error: PeerLostError | None = None  # set once the channel is fenced
-        self._lock, self._accept = lock, accept
+        self._rank, self._lock, self._accept = ours.rank, lock, accept
         self._owners: dict[int, Owner] = {}
 
         # A destination greets source rank 0 to learn its layout, even if that rank has nothing to send it.
@@ -69,8 +68,14 @@ class Link(Listener):
         orders = {(order.group, order.tensor): order.axes for order in destination.orders}
         self._lowering = Lowering(memory, self.route, self.lane, orders)
 
-        ping = min(ours.stall_timeout, theirs.stall_timeout, 4.0) / 4
+        ping = max(0.001, min(ours.stall_timeout, theirs.stall_timeout, 4.0) / 4)
         channel.connect(theirs.ucx_address, destination.link, self, ping, ours.stall_timeout)
+
+    def writers(self, sources: int) -> list[int]:
+        """Which of a source's ranks, of which the caller knows `sources`, send to this destination rank."""
+        if sources != (ranks := self.route.source.ranks):
+            raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", sources, ranks)
+        return [lane.source_rank for lane in self.route.lanes if lane.destination_rank == self._rank]
 
     def receive(self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open, mark: Mark | None) -> Stream:
         if self.error:
@@ -118,3 +123,21 @@ class Link(Listener):
                 owner._on_lost(Stream(self, stream), self.error)
         if not self.path.done():
             self.path.set_exception(self.error)
+
+
+def _check_greeting(hello: pb.Hello) -> None:
+    ranks = hello.layout.tensor_parallel * max(1, len(hello.layout.stages))
+    for field, found, is_sound, wanted in (
+        ("protocol version", hello.protocol, hello.protocol == PROTOCOL, PROTOCOL),
+        ("rank", hello.rank, 0 <= hello.rank < max(1, ranks), f"one of its {ranks}"),
+        (
+            "message_size",
+            hello.message_size,
+            hello.message_size in range(2**10, 2**30 + 1, 8),
+            "whole words up to 1GiB",
+        ),
+        ("in_flight", hello.in_flight, 1 <= hello.in_flight <= 64, "from 1 to 64"),
+        ("stall_timeout", hello.stall_timeout, hello.stall_timeout > 0, "above zero"),
+    ):
+        if not is_sound:
+            raise ContractError(Violation.GEOMETRY_MISMATCH, f"the peer's {field}", found, wanted)

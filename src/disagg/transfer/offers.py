@@ -10,7 +10,7 @@ from disagg.contract.states import State
 from disagg.errors import ContractError, HandoffTimeoutError, Violation
 from disagg.transfer.control import Control
 from disagg.transfer.link import Stream
-from disagg.transfer.send import Pin, Send
+from disagg.transfer.send import Pin, Run, Send
 from disagg.transport.channel import Mark
 from disagg.v1 import contract_pb2, transfer_pb2
 
@@ -20,8 +20,8 @@ REMEMBERED = 16384  # ended tickets; presenting an older one again waits for `qu
 class Offers:
     """Every method needs the agent's lock."""
 
-    def __init__(self, lock: threading.RLock, control: Control | None, clock: Callable[[], float]) -> None:
-        self._lock, self._control, self._clock = lock, control, clock
+    def __init__(self, lock: threading.RLock, control: Control | None, clock: Callable[[], float], run: Run) -> None:
+        self._lock, self._control, self._clock, self._run = lock, control, clock, run
         self.live: dict[tuple[str, int], Send] = {}
         self.stale = 0
         self._ended: OrderedDict[tuple[str, int], contract_pb2.Failure | None] = OrderedDict()
@@ -31,7 +31,7 @@ class Offers:
     ) -> Send:
         send = self._find(ticket)
         if send is None or send._declared:
-            send = Send(ticket, self._lock, None, self._clock)
+            send = Send(ticket, self._lock, None, self._clock, self._run)
             with send._failing():
                 raise wire.decode_failure(self._refusal(ticket))
         else:
@@ -39,7 +39,7 @@ class Offers:
         return send
 
     def accept(self, stream: Stream, note: bytes) -> Send | None:
-        request = transfer_pb2.Open.FromString(note)
+        request = wire.parse_note(transfer_pb2.Open, note)
         ticket = wire.decode_ticket(request.ticket)
         if request.renew:
             if waiting := self.live.get((ticket.handoff_id, ticket.attempt)):
@@ -61,7 +61,7 @@ class Offers:
     def _find(self, ticket: Ticket) -> Send | None:
         key = ticket.handoff_id, ticket.attempt
         if key not in self.live and key not in self._ended:
-            self.live[key] = Send(ticket, self._lock, self._control, self._clock)
+            self.live[key] = Send(ticket, self._lock, self._control, self._clock, self._run)
             self.live[key].add_done_callback(self._retire)
         return self.live.get(key)
 

@@ -1,5 +1,6 @@
 """Makes and keeps an agent's links. UCX addresses and layouts are swapped in one gRPC call."""
 
+import contextlib
 import logging
 import secrets
 import threading
@@ -9,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import grpc
 
 from disagg import rpc, wire
+from disagg.addresses import bind, is_loopback
 from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError
 from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
@@ -28,6 +30,7 @@ class Peers(service.TransferServicer):
         self,
         memory: Memory,
         config: TransferConfig,
+        network: rpc.Network,
         address: str,
         advertise: str | None,
         nic: str | None,
@@ -35,17 +38,18 @@ class Peers(service.TransferServicer):
         accept: Callable[[Stream, bytes], Owner | None],
     ) -> None:
         self._memory, self._config, self._lock, self._accept = memory, config, lock, accept
+        self._network = network
         self._links: list[Link] = []
         self._dialled: dict[str, Future[Link]] = {}
         self._closed = False
         self._stale_before = 0  # on links that have closed
 
-        rpc.bind(address, "address").close()
-        self._fabric = Fabric(config, loopback=rpc.is_loopback(address), device=memory.device, nic=nic)
-        self._greeters = ThreadPoolExecutor(4, "disagg-greet")
-        self._server = grpc.server(self._greeters, options=rpc.OPTIONS)
+        bind(address, "address").close()
+        self._fabric = Fabric(config, loopback=is_loopback(address), device=memory.device, nic=nic)
+        self._greeters = ThreadPoolExecutor(MAX_DIALS + 4, "disagg-greet")  # each probe holds one
+        self._server = network.server(self._greeters)
         service.add_TransferServicer_to_server(self, self._server)
-        self.address = rpc.listen(self._server, address, "address", advertise)
+        self.address = network.listen(self._server, address, "address", advertise)
         self._server.start()
 
     @property
@@ -80,7 +84,7 @@ class Peers(service.TransferServicer):
 
     def close(self) -> None:
         self._server.stop(None).wait()
-        self._greeters.shutdown()
+        self._greeters.shutdown(wait=False)  # a probe may be waiting for a silent source
         with self._lock:
             self._closed, links = True, list(self._links)
         for link in links:
@@ -104,10 +108,19 @@ class Peers(service.TransferServicer):
             return pb.HelloReply(failure=wire.encode_failure(error))
         return pb.HelloReply(hello=hello)
 
+    def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.ProbeReply:
+        try:
+            first = self.dial(next(iter(request.sources), "")).result()
+            for link in [self.dial(request.sources[rank]) for rank in first.writers(len(request.sources))]:
+                link.result()
+        except DisaggError as error:
+            return pb.ProbeReply(failure=wire.encode_failure(error))
+        return pb.ProbeReply()
+
     def _dial(self, address: str, future: Future[Link]) -> None:
         try:
             channel, hello = self._greeting(secrets.randbits(64))
-            with grpc.insecure_channel(address, rpc.OPTIONS) as connection:
+            with contextlib.closing(self._network.channel(address)) as connection:
                 reply = service.TransferStub(connection).Connect(hello, timeout=self._config.stall_timeout)
             if reply.HasField("failure"):
                 raise wire.decode_failure(reply.failure)

@@ -9,7 +9,7 @@ from disagg.contract.layout import Layout
 from disagg.contract.manifest import Manifest
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import Event, State
-from disagg.contract.validation import Seal, Side, check_seal, check_sides
+from disagg.contract.validation import Seal, Side, check_landed, check_seal, check_sides
 from disagg.errors import ContractError, HandoffError, Violation
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Link, Stream
@@ -65,12 +65,7 @@ class Receive(Handoff):
             self.add_done_callback(lambda _: claims.release(side.ids))
 
         def dial_writers(first: list[Link]) -> None:
-            route = first[0].route
-            if len(sources) != route.source.ranks:
-                raise ContractError(
-                    Violation.GEOMETRY_MISMATCH, "the number of sources", len(sources), route.source.ranks
-                )
-            ranks = [lane.source_rank for lane in route.lanes if lane.destination_rank == self._memory.rank]
+            ranks = first[0].writers(len(sources))
             self._when_linked([dial(sources[rank]) for rank in ranks], lambda links: self._post(first[0], ranks, links))
 
         # Even a receive that has failed goes on to reach its sources, which can then free their blocks at once.
@@ -103,13 +98,10 @@ class Receive(Handoff):
         self._streams.discard(stream)
         if self._state is State.RECEIVING:
             with self._failing():
-                end = pb.End.FromString(note)
+                end = wire.parse_note(pb.End, note)
                 if end.HasField("failure"):
                     raise wire.decode_failure(end.failure)
-                if size != (due := self._size(stream)) or not end.HasField("seal"):
-                    found = f"{size} bytes" + ("" if end.HasField("seal") else " and no seal")
-                    field = f"what came whole from source rank {stream.link.peer_rank}"
-                    raise ContractError(Violation.SHORT_TRANSFER, field, found, f"{due} bytes and a seal")
+                check_landed(stream.link.peer_rank, size, self._size(stream), sealed=end.HasField("seal"))
                 self._landed[stream] = end.seal, size, checksum
                 if not self._streams:
                     self._commit()

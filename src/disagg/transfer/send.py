@@ -17,6 +17,8 @@ from disagg.transfer.link import Stream
 from disagg.transport.channel import Mark
 from disagg.v1 import transfer_pb2 as pb
 
+Run = Callable[[Callable[[], None]], None]  # does work that may block, some time later
+
 
 class Pin(Protocol):
     def verify(self) -> None:
@@ -37,10 +39,10 @@ class Send(Handoff):
     _manifest: Manifest
 
     def __init__(
-        self, ticket: Ticket, lock: threading.RLock, control: Control | None, clock: Callable[[], float]
+        self, ticket: Ticket, lock: threading.RLock, control: Control | None, clock: Callable[[], float], run: Run
     ) -> None:
         super().__init__(ticket, lock)
-        self._control, self._clock = control, clock
+        self._control, self._clock, self._run = control, clock, run
         self._waiting_since = self._asked_at = self._computed_at = clock()
         self._declared = False
         self._mark: Mark | None = None  # the engine's work up to the watermark
@@ -96,7 +98,7 @@ class Send(Handoff):
             if self._control is None:
                 self._validate(link.route)
             else:
-                threading.Thread(target=self._validate, args=(link.route,), name="disagg-validate", daemon=True).start()
+                self._run(lambda: self._validate(link.route))
 
     def _validate(self, route: Route) -> None:
         with self._failing():

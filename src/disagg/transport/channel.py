@@ -154,6 +154,9 @@ class Channel:
     def guarded(self, action: Callable[..., object], *arguments: object) -> None:
         try:
             action(*arguments)
+        except PeerLostError as error:
+            log.warning("closing a channel: %s", error)
+            self.close(force=True)
         except Exception:
             log.exception("closing a channel whose listener failed")
             self.close(force=True)  # a lost event would leave a handoff waiting for ever

@@ -6,6 +6,7 @@ import queue
 from typing import Any
 
 from disagg.config.schema import TransferConfig
+from disagg.config.values import gpu_index
 from disagg.errors import PeerLostError, SettingError
 from disagg.transport import library
 from disagg.transport.channel import Channel, Context, Listener
@@ -60,7 +61,7 @@ class Fabric:
     """Makes channels. Raises SettingError unless the path is "auto" or a trial connection really takes it."""
 
     def __init__(self, config: TransferConfig, *, loopback: bool, device: str = "cpu", nic: str | None = None) -> None:
-        path, self._gpu = config.path, -1 if device == "cpu" else int(device.partition(":")[2])
+        path, self._gpu = config.path, -1 if (index := gpu_index(device)) is None else index
         if path == "cuda_ipc" and device == "cpu":
             raise _unavailable(path, "it needs pools in GPU memory, and this one is in host memory")
         settings = dict(UCX_SETTINGS)

@@ -40,23 +40,27 @@ class Model(_message.Message):
     def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model")
+    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "probes")
     PEER_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     pid: int
     layout: _contract_pb2.Layout
     max_tokens: int
     model: Model
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    capacity: int
+    probes: bool
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., probes: bool = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions", "blocks_cached", "slots_cached", "blocks_pinned", "handoffs")
+    __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions", "blocks_cached", "slots_cached", "blocks_pinned", "handoffs", "draining")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +75,7 @@ class Load(_message.Message):
     SLOTS_CACHED_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_PINNED_FIELD_NUMBER: _ClassVar[int]
     HANDOFFS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     requests: int
     queued_tokens: int
     blocks_total: int
@@ -85,7 +90,8 @@ class Load(_message.Message):
     slots_cached: int
     blocks_pinned: int
     handoffs: _containers.RepeatedCompositeFieldContainer[Progress]
-    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., slots_cached: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., handoffs: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+    draining: bool
+    def __init__(self, requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., slots_total: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., transports: _Optional[_Iterable[str]] = ..., stale_messages: _Optional[int] = ..., fallbacks: _Optional[int] = ..., preemptions: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., slots_cached: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., handoffs: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., draining: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("handoff_id", "cut", "computed", "stage")
@@ -120,14 +126,20 @@ class HeartbeatReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PairRequest(_message.Message):
-    __slots__ = ("prompt_tokens", "max_tokens", "model")
+    __slots__ = ("prompt_tokens", "max_tokens", "model", "lost", "failed", "resumed")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     max_tokens: int
     model: Model
-    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    lost: _containers.RepeatedCompositeFieldContainer[Peer]
+    failed: Pairing
+    resumed: bool
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ...) -> None: ...
 
 class Pairing(_message.Message):
     __slots__ = ("decode", "prefill", "ticket", "fallback", "max_tokens")
@@ -202,7 +214,7 @@ class Mismatch(_message.Message):
     def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused")
+    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused", "unreachable", "probing")
     class RefusedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -215,9 +227,13 @@ class StatusReply(_message.Message):
     CAN_SERVE_FIELD_NUMBER: _ClassVar[int]
     VALIDATED_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    PROBING_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
     can_serve: bool
     validated: int
     refused: _containers.ScalarMap[str, int]
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    unreachable: _containers.RepeatedCompositeFieldContainer[Mismatch]
+    probing: int
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ..., unreachable: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., probing: _Optional[int] = ...) -> None: ...

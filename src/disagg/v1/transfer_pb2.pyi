@@ -7,6 +7,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ProbeRequest(_message.Message):
+    __slots__ = ("sources",)
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, sources: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ProbeReply(_message.Message):
+    __slots__ = ("failure",)
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    failure: _contract_pb2.Failure
+    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+
 class Hello(_message.Message):
     __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders", "staged", "on_gpu", "segments")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]

@@ -39,6 +39,11 @@ class TransferStub(object):
                 request_serializer=disagg_dot_v1_dot_transfer__pb2.Hello.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_transfer__pb2.HelloReply.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/disagg.v1.Transfer/Probe',
+                request_serializer=disagg_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
+                _registered_method=True)
 
 
 class TransferServicer(object):
@@ -51,6 +56,13 @@ class TransferServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Probe(self, request, context):
+        """Has a destination rank make the links that a handoff from these source ranks would need.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_TransferServicer_to_server(servicer, server):
                     servicer.Connect,
                     request_deserializer=disagg_dot_v1_dot_transfer__pb2.Hello.FromString,
                     response_serializer=disagg_dot_v1_dot_transfer__pb2.HelloReply.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=disagg_dot_v1_dot_transfer__pb2.ProbeRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,33 @@ class Transfer(object):
             '/disagg.v1.Transfer/Connect',
             disagg_dot_v1_dot_transfer__pb2.Hello.SerializeToString,
             disagg_dot_v1_dot_transfer__pb2.HelloReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Transfer/Probe',
+            disagg_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
+            disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,6 @@
 from disagg.v1 import contract_pb2 as _contract_pb2
 from disagg.v1 import coordinator_pb2 as _coordinator_pb2
+from disagg.v1 import transfer_pb2 as _transfer_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -17,6 +18,14 @@ class HandoffOutcome(_message.Message):
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class ReleaseReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DrainReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -71,18 +80,22 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("pairing", "tokens", "sampling", "cache_salt", "audit")
+    __slots__ = ("pairing", "tokens", "sampling", "cache_salt", "audit", "may_retry", "generated")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     AUDIT_FIELD_NUMBER: _ClassVar[int]
+    MAY_RETRY_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
     pairing: _coordinator_pb2.Pairing
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     cache_salt: str
     audit: bool
-    def __init__(self, pairing: _Optional[_Union[_coordinator_pb2.Pairing, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ...) -> None: ...
+    may_retry: bool
+    generated: int
+    def __init__(self, pairing: _Optional[_Union[_coordinator_pb2.Pairing, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ..., may_retry: bool = ..., generated: _Optional[int] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("token", "logprob")
@@ -93,7 +106,7 @@ class Logprob(_message.Message):
     def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens", "queue_ms", "commit_ms", "messages")
+    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens", "queue_ms", "commit_ms", "messages", "retries", "resumes")
     HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +125,8 @@ class Report(_message.Message):
     QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_MS_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
+    RESUMES_FIELD_NUMBER: _ClassVar[int]
     handoff_id: str
     prefill_worker: str
     decode_worker: str
@@ -130,7 +145,9 @@ class Report(_message.Message):
     queue_ms: float
     commit_ms: float
     messages: int
-    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., commit_ms: _Optional[float] = ..., messages: _Optional[int] = ...) -> None: ...
+    retries: int
+    resumes: int
+    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., commit_ms: _Optional[float] = ..., messages: _Optional[int] = ..., retries: _Optional[int] = ..., resumes: _Optional[int] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top", "finish_reason", "report", "audit_logits")
@@ -166,11 +183,13 @@ class Audit(_message.Message):
     def __init__(self, prefill_digest: _Optional[bytes] = ..., decode_digest: _Optional[bytes] = ..., values: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class GenerateReply(_message.Message):
-    __slots__ = ("token", "failure", "audit")
+    __slots__ = ("token", "failure", "audit", "retry")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     AUDIT_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
     token: Token
     failure: _contract_pb2.Failure
     audit: Audit
-    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., audit: _Optional[_Union[Audit, _Mapping]] = ...) -> None: ...
+    retry: _contract_pb2.Failure
+    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., audit: _Optional[_Union[Audit, _Mapping]] = ..., retry: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...

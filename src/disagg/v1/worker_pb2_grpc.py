@@ -5,6 +5,7 @@ import warnings
 
 from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 from disagg.v1 import coordinator_pb2 as disagg_dot_v1_dot_coordinator__pb2
+from disagg.v1 import transfer_pb2 as disagg_dot_v1_dot_transfer__pb2
 from disagg.v1 import worker_pb2 as disagg_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -41,6 +42,11 @@ class MonitorStub(object):
                 request_serializer=disagg_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.Load.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/disagg.v1.Monitor/Probe',
+                request_serializer=disagg_dot_v1_dot_coordinator__pb2.Peer.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
+                _registered_method=True)
 
 
 class MonitorServicer(object):
@@ -52,6 +58,13 @@ class MonitorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Probe(self, request, context):
+        """Decode: reach this prefill worker as a request would, over gRPC and with every rank over UCX.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MonitorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +72,11 @@ def add_MonitorServicer_to_server(servicer, server):
                     servicer.GetLoad,
                     request_deserializer=disagg_dot_v1_dot_worker__pb2.LoadRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_coordinator__pb2.Load.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=disagg_dot_v1_dot_coordinator__pb2.Peer.FromString,
+                    response_serializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,6 +106,33 @@ class Monitor(object):
             '/disagg.v1.Monitor/GetLoad',
             disagg_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.Load.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Monitor/Probe',
+            disagg_dot_v1_dot_coordinator__pb2.Peer.SerializeToString,
+            disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -264,6 +309,11 @@ class ConnectorStub(object):
                 request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/disagg.v1.Connector/Drain',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
+                _registered_method=True)
 
 
 class ConnectorServicer(object):
@@ -284,6 +334,13 @@ class ConnectorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Have the server sent no more requests. Returns once it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ConnectorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -296,6 +353,11 @@ def add_ConnectorServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=disagg_dot_v1_dot_contract__pb2.Ticket.FromString,
                     response_serializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.DrainReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -353,6 +415,33 @@ class Connector(object):
             '/disagg.v1.Connector/Release',
             disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Connector/Drain',
+            disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
             options,
             channel_credentials,
             insecure,

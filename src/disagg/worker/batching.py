@@ -26,6 +26,7 @@ class Generation(Request):
     reused: int | None = None  # prompt tokens that the prefix cache had when it started
     recomputed: int = 0  # prompt tokens run here
     drafted: int = 0
+    is_fallback: bool = False
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     # By the time the last is put, or an error, the blocks have been freed.
     outputs: asyncio.Queue[Output | DisaggError] = field(default_factory=asyncio.Queue)
@@ -95,7 +96,7 @@ class Batcher:
         try:
             logits = await self._engine.step([g.table for g in step.requests], step.tokens, step.drafted)
         except DisaggError as error:
-            return [DisaggError(*error.args) for _ in step.requests]
+            return [type(error)(*error.args) for _ in step.requests]
         return await self._engine.compute(lambda: list(map(choose, step.requests, step.tokens, logits)))
 
     def _deliver(self, generation: Generation, choices: list[Choice]) -> None:

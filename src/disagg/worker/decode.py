@@ -20,6 +20,8 @@ from disagg.errors import (
     DisaggError,
     HandoffCancelledError,
     HandoffError,
+    HandoffTimeoutError,
+    OverloadedError,
     PeerLostError,
     RequestError,
     UnavailableError,
@@ -39,12 +41,16 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext
 
 
+class _RetryError(Exception):
+    """A handoff has failed, and the caller would rather try another prefill worker."""
+
+
 class DecodeService(service.DecodeServicer):
     def __init__(self, engine: Engine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
         self._engine, self._peer, self._changed = engine, peer, changed
         self._transfer = engine.config.transfer
         self._batcher = Batcher(engine)
-        self._channels = rpc.Channels()
+        self._channels = rpc.Channels(rpc.Network.of(engine.config))
         self._fallbacks = 0
         self._tickets: dict[Generation, contract_pb2.Ticket] = {}
 
@@ -77,8 +83,13 @@ class DecodeService(service.DecodeServicer):
     ) -> None:
         try:
             generation, report = self._accept(request), pb.Report(decode_worker=self._peer.id)
+            if request.sampling.HasField("seed") and request.generated > 0:
+                drawn = min(request.generated, len(request.tokens))
+                await asyncio.to_thread(generation.sampler.skip, drawn, self._engine.model.vocab_size)
+            if len(self._tickets) >= self._engine.config.decode.capacity:
+                raise OverloadedError(f"The queue of {self._peer.id} is full, at decode.max_queued.")
             if request.pairing.HasField("fallback"):
-                self._fall_back(UnavailableError(request.pairing.fallback), report)
+                self._fall_back(UnavailableError(request.pairing.fallback), generation, report)
             self._tickets[generation], arrived = request.pairing.ticket, time.monotonic()
             self._batcher.add(generation)
             self._changed()
@@ -99,6 +110,8 @@ class DecodeService(service.DecodeServicer):
                 self._batcher.remove(generation)
                 del self._tickets[generation]
                 self._changed()
+        except _RetryError as retry:
+            await context.write(pb.GenerateReply(retry=wire.encode_failure(*retry.args)))
         except DisaggError as error:
             await context.write(pb.GenerateReply(failure=wire.encode_failure(error)))
 
@@ -138,7 +151,9 @@ class DecodeService(service.DecodeServicer):
                 receipt = await _commit(receive, call)
             except HandoffError as error:
                 log.warning("handoff %r from %r failed: %s", ticket.handoff_id, prefill.id, error)
-                self._fall_back(error, report)
+                if request.may_retry and not isinstance(error, ContractError | HandoffTimeoutError):
+                    raise _RetryError(error) from None
+                self._fall_back(error, generation, report)
                 self._batcher.start(generation, 0)
                 return None
             whole, fresh = [await engine.read(table, start, ticket.cut) if request.audit else {} for start in (0, skip)]
@@ -160,17 +175,22 @@ class DecodeService(service.DecodeServicer):
         if prefill.http_address:  # a vLLM server, which the gateway has called already
             return pb.PrefillReply()
         message = wire.prefill_request(request, skip)
+        stub = service.PrefillStub(self._channels.to(prefill.address, prefill.incarnation))
         try:
-            reply: pb.PrefillReply = await service.PrefillStub(self._channels.to(prefill.address)).Prefill(message)
+            reply: pb.PrefillReply = await stub.Prefill(message)
         except grpc.RpcError as error:
             lost = PeerLostError(f"{prefill.id} was lost: {rpc.describe(error)}")
             return pb.PrefillReply(failure=wire.encode_failure(lost))
         return reply
 
-    def _fall_back(self, error: DisaggError, report: pb.Report) -> None:
+    def _fall_back(self, error: DisaggError, generation: Generation, report: pb.Report) -> None:
         if isinstance(error, ContractError) or self._transfer.on_failure == "fail":
             raise error
-        report.fallback = str(error)
+        waiting = sum(other.is_fallback and len(other.tokens) == other.prompt_tokens for other in self._tickets)
+        if waiting >= self._engine.config.decode.max_recomputes:
+            limit = f"{self._peer.id} has {waiting} prompts to compute itself, which is decode.max_recomputes"
+            raise OverloadedError(f"There was no handoff ({error}), and {limit}.")
+        report.fallback, generation.is_fallback = str(error), True
         self._fallbacks += 1
 
 

@@ -15,7 +15,7 @@ from disagg.checkpoint import Checkpoint
 from disagg.config.schema import Config, Role
 from disagg.engine.probe import plan_cache
 from disagg.engine.runner import Row
-from disagg.errors import DisaggError, HandoffError, RequestError
+from disagg.errors import DisaggError, HandoffError, PeerLostError, RequestError
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.worker import commands
 from disagg.worker.ranks import Joint, Ranks
@@ -48,8 +48,10 @@ class Engine:
         rows = [Row(table.blocks, table.computed, ids) for table, ids in zip(tables, tokens, strict=True)]
         answers = map(asyncio.wrap_future, self.ranks.ask(commands.Step(rows, drafted))[1])
         results = await uninterrupted(asyncio.gather(*answers, return_exceptions=True))
-        for error in (result for result in results if isinstance(result, BaseException)):
-            log.error("a step failed", exc_info=error)
+        if errors := [result for result in results if isinstance(result, BaseException)]:
+            log.error("a step failed", exc_info=(error := errors[0]))
+            if lost := next((other for other in errors if isinstance(other, PeerLostError)), None):
+                raise PeerLostError(f"the worker is stopping, because {lost}")
             raise DisaggError(f"the model failed: {type(error).__name__}: {error}") from error
         return torch.as_tensor(results[0])
 

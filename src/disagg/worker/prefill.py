@@ -14,7 +14,7 @@ from disagg.cache.storage import digest
 from disagg.cache.table import Table
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.tokens import root_hash
-from disagg.errors import ContractError, DisaggError, PeerLostError, Violation
+from disagg.errors import ContractError, DisaggError, OverloadedError, PeerLostError, Violation
 from disagg.membership import LISTED_HANDOFFS
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
@@ -38,6 +38,7 @@ class PrefillService(service.PrefillServicer):
 
     async def run(self) -> None:
         """All work is done within calls."""
+        await asyncio.Event().wait()
 
     def load(self) -> coordinator_pb2.Load:
         load = self._engine.load()
@@ -55,6 +56,8 @@ class PrefillService(service.PrefillServicer):
         try:
             if request.incarnation != self._peer.incarnation:
                 raise PeerLostError(f"{self._peer.id} has restarted since the ticket was minted, so it is stale")
+            if len(self._tickets) > self._config.capacity:
+                raise OverloadedError(f"The queue of {self._peer.id} is full, at prefill.max_queued.")
             if not 1 <= ticket.cut <= len(request.tokens):
                 raise ContractError(Violation.BAD_RANGE, "the ticket's cut", ticket.cut, f"1 to {len(request.tokens)}")
             self._engine.check_request(request.tokens[: ticket.cut], 0, request.audit)

@@ -10,7 +10,7 @@ import torch
 from disagg.cache.storage import Storage, on_device
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config, Role
-from disagg.config.values import join_address, split_address
+from disagg.config.values import any_port, host_of
 from disagg.contract.slices import Slice
 from disagg.engine.model import Model
 from disagg.engine.parallel import join_group, leave_group, use_device
@@ -50,7 +50,7 @@ class Rank:
     def __init__(
         self, config: Config, role: Role, checkpoint: Checkpoint, plan: CachePlan, rank: int, meeting_file: str
     ) -> None:
-        pool, layout = config.pool(role), plan.layout
+        pool, layout, patience = config.pool(role), plan.layout, config.transfer.stall_timeout
         device, nic = pool.placement(rank)
         use_device(device)
         try:
@@ -63,10 +63,11 @@ class Rank:
         self.agent = Agent(
             Pool(layout, self.storage.tensors, rank=rank),
             config.transfer,
-            address=join_address(split_address(pool.address)[0], 0),
-            advertise=pool.advertise and split_address(pool.advertise)[0],
+            address=any_port(pool.address),
+            advertise=pool.advertise and host_of(pool.advertise),
             nic=nic,
-            control=CoordinatorControl(config.coordinator.address, timeout=config.transfer.stall_timeout),
+            control=CoordinatorControl(config.coordinator.address, timeout=patience, security=config.security),
+            security=config.security,
         )
         processes = sum(config.pool(role).workers * config.pool(role).tensor_parallel for role in ROLES)
         torch.set_num_threads(pool.threads or max(1, len(os.sched_getaffinity(0)) // processes))

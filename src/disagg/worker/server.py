@@ -1,13 +1,12 @@
-"""Puts a worker together, and serves until it is cancelled."""
+"""Puts a worker together, and serves until it is cancelled or has drained."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 
-import grpc
-
 from disagg import rpc
-from disagg.config.schema import Config, Role
+from disagg.config.schema import Role
 from disagg.membership import Membership, describe_worker
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2_grpc
@@ -18,37 +17,37 @@ from disagg.worker.prefill import PrefillService
 log = logging.getLogger(__name__)
 
 
-class _Monitor(worker_pb2_grpc.MonitorServicer):
-    def __init__(self, service: PrefillService | DecodeService) -> None:
-        self._service = service
-
-    async def GetLoad(self, request: object, context: object) -> pb.Load:
-        return self._service.load()
-
-
-async def serve_worker(engine: Engine, role: Role, name: str | None = None) -> None:
-    """Takes `engine` over, and closes it at the end."""
-    config: Config = engine.config
-    server, membership = grpc.aio.server(options=rpc.OPTIONS), Membership(config.coordinator.address)
-    incarnation = secrets.token_hex(8)
+async def serve_worker(engine: Engine, role: Role, name: str | None = None, leave: asyncio.Event | None = None) -> None:
+    """Takes `engine` over, and closes it at the end. It drains once `leave` is set."""
+    config, pool, network = engine.config, engine.config.pool(role), rpc.Network.of(engine.config)
+    server, incarnation = network.async_server(), secrets.token_hex(8)
     peer = pb.Peer(
         id=name or f"{role}-{incarnation[:6]}",
         incarnation=incarnation,
-        address=rpc.listen(server, config.pool(role).address, f"{role}.address", config.pool(role).advertise),
+        address=network.listen(server, pool.address, f"{role}.address", pool.advertise),
         transfer_addresses=engine.ranks.addresses,
     )
-    worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint)
+    worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint, pool.capacity)
+    membership: Membership = Membership(worker, config.coordinator.address, network, lambda: service.load())
     service = (PrefillService if role == "prefill" else DecodeService)(engine, peer, membership.changed)
     service.attach(server)
-    worker_pb2_grpc.add_MonitorServicer_to_server(_Monitor(service), server)
+    worker_pb2_grpc.add_MonitorServicer_to_server(membership, server)
+
+    async def drain() -> None:
+        await (leave or asyncio.Event()).wait()
+        log.info("%s is draining", peer.id)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(membership.drain(), config.recovery.drain_timeout)
+
     await rpc.start(server)
     log.info("%s is serving on %s", peer.id, peer.address)
-    tasks = list(map(asyncio.create_task, (service.run(), membership.run(worker, service.load), engine.ranks.watch())))
+    tasks = list(map(asyncio.create_task, (service.run(), membership.run(), engine.ranks.watch(), drain())))
     try:
-        await asyncio.gather(*tasks)
+        for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            ended.result()
     finally:
         for task in tasks:
             task.cancel()
+        await server.stop(None)  # at once, so that callers go elsewhere even if a step takes long to end
         await asyncio.wait(tasks)
-        await server.stop(None)
         await asyncio.to_thread(engine.close)

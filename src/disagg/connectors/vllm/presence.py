@@ -7,10 +7,10 @@ import secrets
 import threading
 from typing import Any
 
-import grpc
 import httpx
 
 from disagg import rpc
+from disagg.addresses import bind
 from disagg.config.schema import Role
 from disagg.connectors.vllm.pool import find_checkpoint
 from disagg.connectors.vllm.scheduler_side import SchedulerSide
@@ -23,13 +23,13 @@ from disagg.vllm_protocol import Settings
 log = logging.getLogger("vllm.disagg")
 
 
-class Presence(service.MonitorServicer, service.ConnectorServicer):
+class Presence(service.ConnectorServicer):
     """It runs on a thread of its own, and only reads the scheduler's state."""
 
     def __init__(self, vllm_config: Any, side: SchedulerSide, settings: Settings, role: Role, block_pool: Any) -> None:
         self._vllm_config, self._side, self._settings, self._role = vllm_config, side, settings, role
         self._block_pool, self._checkpoint = block_pool, find_checkpoint(vllm_config, weights=False)
-        rpc.bind(settings.address, "address").close()
+        bind(settings.address, "address").close()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, name="disagg-presence", daemon=True)
@@ -43,7 +43,7 @@ class Presence(service.MonitorServicer, service.ConnectorServicer):
         side, pool, moving = self._side, self._block_pool, self._side.moving()
         total = pool.num_gpu_blocks - 1  # one is vLLM's null block
         return pb.Load(
-            requests=len(side.live),
+            requests=len(side.live) + len(moving) * (self._role == "prefill"),  # vLLM is done with those
             queued_tokens=side.queued_tokens,
             blocks_total=total,
             blocks_in_use=total - pool.get_num_free_blocks(),
@@ -53,8 +53,9 @@ class Presence(service.MonitorServicer, service.ConnectorServicer):
             fallbacks=side.fallbacks,
         )
 
-    async def GetLoad(self, request: object, context: object) -> pb.Load:
-        return self.load()
+    async def Drain(self, request: object, context: object) -> worker_pb2.DrainReply:
+        await self._membership.drain()
+        return worker_pb2.DrainReply()
 
     async def GetOutcome(self, request: contract_pb2.Ticket, context: object) -> worker_pb2.HandoffOutcome:
         return self._side.reports.get(request.handoff_id) or worker_pb2.HandoffOutcome()
@@ -72,22 +73,24 @@ class Presence(service.MonitorServicer, service.ConnectorServicer):
             log.exception("this server is no longer registered with disagg's coordinator")
 
     async def _serve(self) -> None:
-        settings, server, incarnation = self._settings, grpc.aio.server(options=rpc.OPTIONS), secrets.token_hex(8)
+        settings, incarnation = self._settings, secrets.token_hex(8)
+        server = (network := rpc.Network(settings.security, settings.transfer.stall_timeout)).async_server()
         peer = pb.Peer(
             id=settings.id or f"{self._role}-{incarnation[:6]}",
             incarnation=incarnation,
-            address=rpc.listen(server, settings.address, "address", settings.advertise),
+            address=network.listen(server, settings.address, "address", settings.advertise),
             transfer_addresses=self._side.addresses,
             http_address=settings.http_address,
         )
         limit = self._vllm_config.model_config.max_model_len - 2 * (self._role == "prefill")  # it runs past the cut
-        worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint)
-        service.add_MonitorServicer_to_server(self, server)
+        worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint, settings.capacity)
+        self._membership = Membership(worker, str(settings.coordinator), network, self.load)
+        service.add_MonitorServicer_to_server(self._membership, server)
         service.add_ConnectorServicer_to_server(self, server)
         await rpc.start(server)
         try:
             await _until_healthy(peer.http_address)
-            await Membership(str(settings.coordinator)).run(worker, self.load)
+            await self._membership.run()
         finally:
             await server.stop(None)
 

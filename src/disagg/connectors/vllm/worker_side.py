@@ -4,7 +4,7 @@ import contextlib
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from disagg.config.values import join_address, split_address
+from disagg.config.values import any_port, host_of
 from disagg.connectors.vllm.messages import Greeting, Orders, Outcomes
 from disagg.errors import DisaggError
 from disagg.transfer.agent import Agent
@@ -21,14 +21,15 @@ class WorkerSide:
 
     def __init__(self, pool: Pool, settings: Settings) -> None:
         transfer, coordinator, nics = settings.transfer, settings.coordinator, settings.nics
-        self._is_first = pool.rank == 0
+        patience, security, self._is_first = transfer.stall_timeout, settings.security, pool.rank == 0
         self._agent = Agent(
             pool,
             transfer.model_copy(update={"queue_timeout": settings.kv_lease_duration}),
-            address=join_address(split_address(settings.address)[0], 0),
-            advertise=settings.advertise and split_address(settings.advertise)[0],
+            address=any_port(settings.address),
+            advertise=settings.advertise and host_of(settings.advertise),
             nic=nics[(pool.layout.replica * pool.layout.ranks + pool.rank) % len(nics)] if nics else None,
-            control=CoordinatorControl(coordinator, timeout=transfer.stall_timeout) if coordinator else None,
+            control=CoordinatorControl(coordinator, timeout=patience, security=security) if coordinator else None,
+            security=security,
         )
         self.greeting = Greeting(pool.layout, self._agent.address)
         self._sends: dict[str, Handoff] = {}

@@ -19,9 +19,10 @@
  *     receiver: COPIED                               only now has the pool been read, so only now may it be sealed
  *     sender:   END(0, note)
  *
- * A peer that dies or stays silent for the stall time cannot send END. Then the channel is fenced: the endpoint is
- * closed by force and the worker destroyed before EVENT_CLOSED goes out. Each peer has a worker of its own, so that
- * this harms no other peer, and a frozen one cannot block a shared-memory queue that others use.
+ * A peer that dies or stays silent for the stall time cannot send END, and a faulty one may not, or may not send the
+ * messages that its END counts. Then the channel is fenced: the endpoint is closed by force and the worker destroyed
+ * before EVENT_CLOSED goes out. Each peer has a worker of its own, so that this harms no other peer, and a frozen one
+ * cannot block a shared-memory queue that others use.
  *
  * The thread never takes the GIL. It polls while bytes are moving and otherwise sleeps on the worker's event fd. */
 #include "channel.h"
@@ -49,6 +50,7 @@
 #define CLOSE_SECONDS 1.0   /* how long to wait for the peer's BYE, and for the endpoint to close */
 #define PROGRESS_BURST 32
 #define MAX_LANES 16
+#define MAX_STREAMS 65536 /* that a peer may have open */
 
 typedef struct {
     parcel_t *first, *last;
@@ -78,6 +80,7 @@ struct channel {
     stream_t *streams;
     queue_t inbox, outbox;
     double now, heard_at, pinged_at, busy_at, leave_by;
+    size_t accepted; /* of `streams`, those that the peer opened */
     bool connected, peer_left;
     const char *fault; /* why the loop must stop */
 };
@@ -241,6 +244,7 @@ static void announce_connection(channel_t *channel) {
 }
 
 static void accept_stream(channel_t *channel, const parcel_t *open) {
+    if (++channel->accepted > MAX_STREAMS) return fail(channel, "it has too many handoffs open");
     stream_t *stream = calloc(1, sizeof *stream);
     if (!allocated(channel, stream)) return;
     stream->id = open->header.id;
@@ -364,6 +368,10 @@ static bool step_sending(channel_t *channel, stream_t *stream) {
 static bool step_stream(channel_t *channel, stream_t *stream) {
     bool busy = stream_retire(stream);
     if (stream->stirred) channel->heard_at = channel->now;
+    if (busy || stream->stirred || !(stream->ended || stream->cancelled) || !stream->stirred_at)
+        stream->stirred_at = channel->now;
+    else if (channel->now - stream->stirred_at > 2 * channel->stall_timeout)
+        fail(channel, "it did not let go of a handoff that had ended");
     stream->stirred = false;
     if (stream->ended) return busy;
     if (stream->receiving) return (!stream->cancelled && step_receiving(channel, stream)) | busy;
@@ -407,6 +415,7 @@ static bool run_streams(channel_t *channel) {
         if (stream->ended && stream->retired == stream->posted) {
             report(channel, EVENT_FINISHED, stream);
             *place = stream->next;
+            channel->accepted -= !stream->receiving;
             stream_free(stream);
         } else {
             place = &stream->next;

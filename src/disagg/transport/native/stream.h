@@ -32,6 +32,7 @@ struct stream {
     bool stirred;             /* a fragment has landed since the channel last looked */
 
     /* The protocol's state, which channel.c keeps. */
+    double stirred_at;      /* when it last moved, or was last free to wait */
     uint64_t credit, ready; /* messages granted to the sender, and bytes that may be read */
     bool started, reported; /* the sender's region is known; EVENT_READ has gone out */
     bool cancelled;         /* CANCEL was sent or received */

@@ -1,0 +1,1 @@
+"""`disagg verify --chaos`: a real cluster under load, while its processes are killed, paused and restarted."""

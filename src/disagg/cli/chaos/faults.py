@@ -1,0 +1,79 @@
+"""Does harm to a cluster's own processes."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+from collections import Counter
+
+from disagg.cli.chaos import footprint
+from disagg.cli.cluster import Cluster
+from disagg.cli.status import fetch_status
+from disagg.errors import UnavailableError
+
+SURVIVORS = ("gateway", "prefill-0", "decode-0")  # never killed, so that a leak has all of the run to show
+KINDS = (
+    *("kill prefill", "kill decode", "kill coordinator", "drain prefill", "drain decode"),
+    *("pause prefill", "pause decode", "pause coordinator"),
+)
+
+
+class Faults:
+    def __init__(self, cluster: Cluster, rng: random.Random) -> None:
+        self._cluster, self._rng = cluster, rng
+        self.counts, self.pids, self.segment_names = Counter[str](), set[int](), set[str]()
+        self._paused: set[str] = set()
+
+    async def ready(self) -> set[str]:
+        """The processes that are up and running, as the coordinator knows them."""
+        try:
+            status = await asyncio.to_thread(fetch_status, self._cluster.config)
+        except UnavailableError:
+            return set()
+        names = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
+        return {name for name in names - self._paused if not self._cluster.children[name].ending(name)}
+
+    async def strike(self, tasks: asyncio.TaskGroup) -> bool:
+        """One of the kinds that have been tried least. False if none has a victim. Faults may overlap."""
+        ready, least = sorted(await self.ready()), min(self.counts[kind] for kind in KINDS)
+        choices = [
+            (kind, name)
+            for kind in KINDS
+            for name in ready
+            if self.counts[kind] <= least + 1
+            and name.startswith(kind.split()[1])
+            and (kind.startswith("pause") or name not in SURVIVORS)
+        ]
+        if not choices:
+            return False
+        kind, name = self._rng.choice(choices)
+        self.counts[kind] += 1
+        pids = self.note(name)
+        if kind.startswith("pause"):
+            self._paused.add(name)
+            tasks.create_task(self._pause(name, pids))
+        else:
+            self._cluster.children[name].signal(signal.SIGKILL if kind.startswith("kill") else signal.SIGTERM)
+        return True
+
+    def note(self, name: str) -> list[int]:
+        """Its process ids, which are kept to see what they leave behind."""
+        self.pids.update(pids := footprint.family(self._cluster.children[name].pid))
+        self.segment_names.update(*map(footprint.named_segments, pids))
+        return pids
+
+    async def _pause(self, name: str, pids: list[int]) -> None:
+        """Half are over before anyone gives it up."""
+        try:
+            _signal(pids, signal.SIGSTOP)
+            await asyncio.sleep(self._cluster.config.transfer.stall_timeout * self._rng.uniform(0.1, 2.0))
+        finally:
+            _signal(pids, signal.SIGCONT)
+            self._paused.remove(name)
+
+
+def _signal(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -1,0 +1,54 @@
+"""One of the processes of `disagg up`. cli/process.py is its other end."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+from disagg.config.loading import Loaded
+from disagg.errors import ConfigError, DisaggError, UnavailableError
+
+
+class Child:
+    def __init__(self, arguments: list[str], loaded: Loaded) -> None:
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "disagg", *arguments, "--launched"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=self._last_words,
+            env={**os.environ, "HF_HUB_OFFLINE": "1"},  # all must use the files that the launcher found
+            start_new_session=True,  # Ctrl-C is for the launcher, which stops them in its own time
+        )
+        self.pid = self._process.pid
+        if self._process.stdin:
+            self._process.stdin.write(loaded.model_dump_json().encode() + b"\n")
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def ending(self, name: str) -> DisaggError | None:
+        """Why it exited, if it has."""
+        if (code := self._process.poll()) is None:
+            return None
+        self._last_words.seek(0)
+        message = self._last_words.read().decode(errors="replace").strip()
+        if code == 2 and message:
+            return ConfigError(message)
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}" if code else "stopped"
+        return UnavailableError(f"{name} {ending}" + (f": {message}" if message else "."))
+
+    def stop(self) -> None:
+        self.signal(signal.SIGINT)
+        self.signal(signal.SIGCONT)
+
+    def close(self, deadline: float = 0.0) -> None:
+        """Kill it, unless it exits by that time on the monotonic clock."""
+        with contextlib.suppress(BrokenPipeError), self._last_words, self._process:
+            try:
+                self._process.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                self._process.kill()

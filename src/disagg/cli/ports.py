@@ -1,0 +1,32 @@
+"""The ports that a config opens."""
+
+from collections.abc import Iterable, Iterator
+
+from disagg import rpc
+from disagg.addresses import check_exposure
+from disagg.config.schema import ROLES, Config
+from disagg.config.values import join_address, split_address
+
+SECTIONS = ("coordinator", "gateway", *ROLES)
+
+
+def addresses(config: Config) -> Iterator[tuple[str, str, str]]:
+    """Each process's name, its address, and the key that sets it."""
+    yield "coordinator", config.coordinator.address, "coordinator.address"
+    yield "gateway", config.gateway.address, "gateway.address"
+    for role in ROLES:
+        host, port = split_address(config.pool(role).address)
+        for index in range(config.pool(role).workers):
+            yield f"{role}-{index}", join_address(host, port and port + index), f"{role}.address"
+
+
+def check_ports(config: Config, sections: Iterable[str]) -> None:
+    """Refuse certificates that do not load, and a port of these sections that would be open to anyone."""
+    rpc.Network.of(config)
+    for name in sections:
+        section, guard = getattr(config, name), None
+        if name == "gateway":
+            guard = "gateway.api_key", config.gateway.key
+        elif getattr(section, "engine", None) == "vllm":  # whose HTTP API knows nothing of our certificates
+            guard = "security.token", config.security.secret
+        check_exposure(section.address, f"{name}.address", config.security, guard)

@@ -1,0 +1,74 @@
+"""YAML as editors and browsers leave it, within limits that keep a bad file from taking long."""
+
+import codecs
+import re
+import warnings
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node
+
+from disagg.errors import ConfigError
+
+MAX_DEPTH = 32
+MAX_VALUES = 20_000  # with each alias counted as all that it stands for
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
+_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig"}
+_PASTED_SPACES = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)  # a web page's indents, and its space after a key
+
+
+def encoding_of(raw: bytes) -> str:
+    """A config starts with an ASCII character, so zero bytes show UTF-16 even with no byte order mark."""
+    unmarked = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
+    return next((name for mark, name in _MARKS.items() if raw.startswith(mark)), unmarked)
+
+
+def read_yaml(raw: bytes, source: str) -> tuple[Any, Node | None]:
+    """The data, and the tree that has its lines."""
+    try:
+        text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), raw.decode(encoding_of(raw)))
+        with warnings.catch_warnings(action="ignore"):
+            _check_size(text, source)
+            return _parser().load(text), _parser().compose(text)
+    except UnicodeDecodeError as error:
+        line = 1 + raw[: error.start].count(b"\n")
+        raise ConfigError(f"{source}:{line}: this is not valid YAML: it is not UTF-8 or UTF-16 text.") from None
+    except MarkedYAMLError as error:
+        problem = str(error.problem).replace("character '\\t' that cannot start any token", "a tab; indent with spaces")
+        problem = problem.partition(" with value")[0]  # of a duplicate key, which may be a secret
+        raise ConfigError(f"{source}:{error.problem_mark.line + 1}: this is not valid YAML: {problem}.") from None
+    except ConfigError:
+        raise
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+        raise ConfigError(f"{source}: this is not valid YAML: {str(error).partition(chr(10))[0]}.") from None
+
+
+def anchor_holders(tree: Node | None) -> set[str]:
+    """The top-level keys that are there only to be referred to: their value has an anchor, or they start with x-."""
+    pairs = tree.value if isinstance(tree, MappingNode) else []
+    defines = ((key, value.anchor and value.start_mark.index > key.start_mark.index) for key, value in pairs)
+    return {str(key.value).strip().lower() for key, anchored in defines if anchored or str(key.value).startswith("x-")}
+
+
+def _parser() -> YAML:
+    return YAML(typ="safe", pure=True)
+
+
+def _check_size(text: str, source: str) -> None:
+    total, opened = 0, list[tuple[str | None, int]]()  # each open collection's anchor, and the total before it
+    sizes: dict[str | None, int] = {}
+    for event in _parser().parse(text):
+        if isinstance(event, events.AliasEvent):
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, events.ScalarEvent):
+            total, sizes[event.anchor] = total + 1, 1
+        elif isinstance(event, events.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            total, sizes[event.anchor] = total + 1, MAX_VALUES  # within itself, an alias has no end
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        if len(opened) > MAX_DEPTH or total > MAX_VALUES:
+            excess = f"{MAX_VALUES} values" if total > MAX_VALUES else f"{MAX_DEPTH} levels of nesting"
+            raise ConfigError(f"{source}:{event.start_mark.line + 1}: this is past the limit of {excess}.")

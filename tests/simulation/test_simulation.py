@@ -1,0 +1,50 @@
+from collections import Counter
+
+import pytest
+
+from disagg.cache.pin import BlockPin
+from disagg.contract import validation
+from disagg.contract.states import Event, State
+from disagg.transfer import receive
+from disagg.transfer.handoff import Handoff
+from simulation.cluster import simulate
+
+FAULTS = ("lost message", "late message", "repeated message", "crash", "pause", "cancel", "revoked source")
+
+
+@pytest.mark.parametrize("count", [250, pytest.param(100_000, marks=[pytest.mark.soak, pytest.mark.timeout(7200)])])
+def test_no_schedule_breaks_an_invariant(count):
+    seen = sum(map(simulate, range(count)), Counter())
+    assert all(seen[kind] for kind in (*FAULTS, "resume", "commit", "PIN_REVOKED", "SHORT_TRANSFER", "COVERAGE_GAP"))
+
+
+def test_a_seed_repeats_its_schedule():
+    assert [simulate(seed) for seed in range(15)] == [simulate(seed) for seed in range(15)]
+
+
+def abort_at_once(handoff):
+    if handoff._state is State.DRAINING:
+        handoff._move(Event.FENCE)
+        handoff._result.set_exception(handoff._error)
+
+
+def nothing(*_, **__):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "symptom"),
+    [
+        pytest.param(
+            Handoff, "_abort_if_fenced", abort_at_once, "landed in blocks that had been given back", id="fence"
+        ),
+        pytest.param(BlockPin, "verify", nothing, "holds the wrong bytes", id="the source's part of the seal"),
+        pytest.param(receive, "check_seal", nothing, "holds the wrong bytes", id="the destination's part of the seal"),
+        pytest.param(receive, "check_landed", nothing, "holds the wrong bytes", id="coverage of what landed"),
+        pytest.param(validation, "_check_coverage", nothing, "an error was logged", id="coverage of the slices"),
+    ],
+)
+def test_without_a_safeguard_it_fails_and_names_the_seed(monkeypatch, owner, name, stand_in, symptom):
+    monkeypatch.setattr(owner, name, stand_in)
+    with pytest.raises(AssertionError, match=rf"seed \d+: .*{symptom}"):
+        list(map(simulate, range(1000)))

@@ -1,0 +1,301 @@
+"""Prefill and decode workers, around the product's handoffs, cache and scheduler."""
+
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from disagg import ContractError, HandoffCancelledError, HandoffError, HandoffTimeoutError, PeerLostError, Slice, wire
+from disagg.cache.paged import PagedCache
+from disagg.cache.pin import BlockPin
+from disagg.cache.table import Table
+from disagg.config.schema import DecodeConfig
+from disagg.contract.states import State
+from disagg.contract.tokens import root_hash
+from disagg.engine.scheduler import Phase, Request, Scheduler
+from disagg.transfer.handoff import blame
+from disagg.transfer.link import PROTOCOL, Link
+from disagg.transfer.offers import Offers
+from disagg.transfer.receive import Claims, Receive
+from disagg.v1 import coordinator_pb2, transfer_pb2
+from disagg.v1 import worker_pb2 as pb
+from simulation.channel import Channel
+from simulation.model import LONGEST, Model, layout_for, next_token
+from simulation.world import STALL, Process, Wire
+
+QUEUE_TIMEOUT = 60.0
+DECODE = DecodeConfig(chunk_tokens=5, max_awaiting=2)
+
+
+class OrderedLink(Link):
+    """Handoffs keep their streams in a set, whose order must not depend on where objects lie in memory."""
+
+    def __hash__(self):
+        return self.channel.number
+
+
+class Rank:
+    def __init__(self, process, memory, layout):
+        self.process, self.memory, self.cells, self.lock = process, memory, {}, threading.RLock()
+        self.offers = Offers(
+            self.lock, process, process.clock, lambda work: process.after(process.world.latency(), work)
+        )
+        self.claims, self._links = Claims(memory.layout), {}
+        orders = [transfer_pb2.AxisOrder(group=g, tensor=t, axes=axes) for (g, t), axes in memory.orders.items()]
+        framing = {"checksum": True, "stall_timeout": STALL, "message_size": 1024, "in_flight": 4}
+        self.hello = transfer_pb2.Hello(protocol=PROTOCOL, layout=layout, rank=memory.rank, orders=orders, **framing)
+
+    def dial(self, address):
+        known = self._links.get(address)
+        if known and not (known.done() and (known.exception() or known.result().error)):
+            return known
+        self._links[address] = future = Future()
+        source = self.process.cluster.ranks[address]
+        wire = Wire(self.process, source.process)
+        ends = Channel(wire, 0, self), Channel(wire, 1, source)
+        for end, other in (ends, ends[::-1]):
+            end.peer, end.number = other, next(self.process.world.numbers)
+
+        def greet():
+            OrderedLink(source.memory, ends[1], (source.hello, self.hello), source.lock, source.offers.accept)
+            wire.send(1, answered)
+
+        def answered():
+            future.set_result(OrderedLink(self.memory, ends[0], (self.hello, source.hello), self.lock, None))
+
+        wire.on_closed[0] = lambda: future.set_exception(PeerLostError("the source did not answer"))
+        wire.send(0, greet)
+        return future
+
+
+class Joint:
+    """One handoff on all ranks. `then` gets its error, or None, once every part is done."""
+
+    def __init__(self, worker, parts, then):
+        self.parts, self.error, self._worker, self._then, self._ended = parts, None, worker, then, []
+        self._cancelled = []
+        worker.handoffs += parts
+        for part in parts:
+            part.add_done_callback(lambda part: worker.after(0, lambda: self._on_end(part)))
+
+    def cancel(self, error=None):
+        self.error = self.error or error or HandoffCancelledError("cancelled")
+        self._cancelled += [part for part in self.parts if part.cancel()]
+
+    def _on_end(self, part):
+        require, error = self._worker.world.require, part._result.exception()
+        require(part not in self._ended, "a handoff ended twice")
+        require(error or part not in self._cancelled, "an accepted cancel was reported as a success")
+        require(type(error) is not HandoffError, f"a handoff ended in an untyped error: {error}")
+        self._ended.append(part)
+        if error:
+            self.error = min(filter(None, (self.error, error)), key=blame)
+            self.cancel()
+        if len(self._ended) == len(self.parts):
+            self._then(self.error)
+
+
+class Worker(Process):
+    def __init__(self, cluster, name, shape):
+        super().__init__(cluster.world)
+        self.cluster, self.handoffs, (self.layout, memories) = cluster, [], layout_for(*shape)
+        declared = wire.encode_layout(self.layout)
+        self.ranks = [Rank(self, memory, declared) for memory in memories]
+        self.model = Model(self.world, self.layout, self.ranks)
+        self.cache = PagedCache(self.layout, shape[1], self.model)
+        addresses = {f"{name}/{rank}": state for rank, state in enumerate(self.ranks)}  # the same after a restart
+        cluster.ranks |= addresses
+        self.peer = coordinator_pb2.Peer(
+            id=name, incarnation=str(next(self.world.numbers)), transfer_addresses=addresses
+        )
+        role = coordinator_pb2.ROLE_PREFILL if isinstance(self, Prefill) else coordinator_pb2.ROLE_DECODE
+        self.description = coordinator_pb2.Worker(
+            peer=self.peer, role=role, layout=declared, max_tokens=LONGEST, probes=True
+        )
+        self._register()
+
+    def clock(self):
+        return self.world.now
+
+    def audit(self, tables):
+        try:
+            self.cache.audit(tables)
+        except RuntimeError as error:
+            self.world.require(False, str(error))
+
+    def _register(self):
+        call = Wire(self, coordinator := self.cluster.processes["coordinator"])
+        call.on_closed[0] = lambda: self.after(1.0, self._register)
+        call.send(0, lambda: coordinator.join(self.description, call))
+
+
+@dataclass(eq=False)
+class Job:
+    request: pb.PrefillRequest
+    call: Wire
+    table: Table
+    send: Joint | None = None
+    reply: object = None
+    is_computing: bool = False
+
+
+class Prefill(Worker):
+    def __init__(self, *arguments):
+        self.jobs, self._computing, self._timer_is_set = [], False, False
+        super().__init__(*arguments)
+
+    def validate(self, ticket, source, destination):
+        """As the ranks' `Control`."""
+        coordinator = self.cluster.processes["coordinator"]
+        if not coordinator.alive or coordinator.backlog is not None:
+            raise PeerLostError("the coordinator did not validate")
+        coordinator.validate(ticket, source, destination)
+
+    def prefill(self, request, call, answer):
+        def reply(error):
+            self.cache.release(job.table)
+            self.jobs.remove(job)
+            call.send(1, lambda: answer(error))
+
+        self.jobs.append(job := Job(request, call, Table(root_hash())))
+        job.reply, call.on_closed[1] = (
+            reply,
+            lambda: job in self.jobs and (job.send.cancel if job.send else reply)(None),
+        )
+        if request.incarnation != self.peer.incarnation:
+            reply(PeerLostError("the ticket is stale"))
+
+    def settle(self):
+        if not self._computing and (job := next((j for j in self.jobs if not j.send or j.is_computing), None)):
+            self._take_turn(job)
+        if not self._timer_is_set and any(rank.offers.live for rank in self.ranks):
+            self._timer_is_set = True
+            self.after(QUEUE_TIMEOUT, self._expire)
+        self.audit(job.table for job in self.jobs)
+
+    def _expire(self):
+        self._timer_is_set = False
+        for rank in self.ranks:
+            rank.offers.expire(QUEUE_TIMEOUT)
+
+    def _take_turn(self, job):
+        ticket, tokens, table = wire.decode_ticket(job.request.ticket), list(job.request.tokens), job.table
+        if not job.send:
+            if not self.cache.admit(table, tokens, ticket.cut, ticket.cut):
+                return
+            skip = ticket.cut if self.world.happens("short slice", 0.03) else 0
+            piece = Slice.of(self.layout, tokens, table.blocks, cut=ticket.cut, skip=skip)
+            pin = BlockPin(self.cache, piece, table.root, tokens)
+            sends = [rank.offers.offer(ticket, piece, table.computed, pin, lambda: None) for rank in self.ranks]
+            self.cluster.sends.setdefault(ticket, []).append(sends)
+            job.send, job.is_computing = Joint(self, sends, job.reply), True
+        stop = self.cache.chunk_end(table, ticket.cut, 5) if table.computed < ticket.cut else 0
+        if job.send.error or not stop:
+            job.is_computing = False
+            if self.world.happens("revoked source", 0.1):
+                self.after(self.world.latency(), lambda: self.cache.release(table))
+            self.after(0, lambda: None)  # the next job's turn
+        elif self.cache.claim(table, table.computed, stop):
+            self._computing = True
+            self.after(self.world.latency(), lambda: self._compute(job, tokens, stop))
+
+    def _compute(self, job, tokens, stop):
+        self._computing = False
+        if job in self.jobs:
+            self.model.compute(job.table.blocks, tokens, job.table.computed, stop)
+            self.cache.advance(job.table, tokens, stop)
+            for send in job.send.parts:
+                send.advance(stop)
+
+
+@dataclass(eq=False, kw_only=True)
+class Generation(Request):
+    job: pb.GenerateRequest
+    call: Wire
+    answer: object
+    receive: Joint | None = None
+
+
+class Decode(Worker):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.scheduler, self._step = Scheduler(self.cache, DECODE), None
+
+    def probe(self, prefill, answer):
+        links = [rank.dial(address) for rank in self.ranks for address in prefill.transfer_addresses[:1]]
+        links[-1].add_done_callback(lambda link: answer(link.exception()))
+
+    def generate(self, job, call, answer):
+        tokens, remote = list(job.tokens), job.pairing.HasField("prefill")
+        length = len(tokens) + job.sampling.max_tokens
+        request = Generation(tokens, Table(root_hash()), remote, length, job=job, call=call, answer=answer)
+        if job.pairing.decode.incarnation != self.peer.incarnation:
+            self._reply(request, failure=wire.encode_failure(PeerLostError("it has restarted")))
+        else:
+            self.scheduler.add(request)
+            call.on_closed[1] = lambda: request.receive.cancel() if request.receive else self.scheduler.remove(request)
+
+    def settle(self):
+        for request in self.scheduler.admit():
+            if request.remote:
+                self._fetch(request)
+        if not self._step and (step := self.scheduler.begin_step()):
+            self._step = step
+            self.after(self.world.latency(), self._compute)
+        self.audit(
+            {request.table: 1 for request in (*self.scheduler.requests, *(self._step.requests if self._step else ()))}
+        )
+
+    def _reply(self, request, **reply):
+        request.call.send(1, lambda: request.answer(pb.GenerateReply(**reply)))
+
+    def _fetch(self, request):
+        pairing, table = request.job.pairing, request.table
+        ticket, prefill = wire.decode_ticket(pairing.ticket), self.cluster.processes[pairing.prefill.id]
+        piece = Slice.of(self.layout, request.tokens, table.blocks, cut=ticket.cut, skip=table.reused)
+        receives = [Receive(ticket, piece, rank.memory, rank.lock, self.clock, None) for rank in self.ranks]
+        for rank, receive in zip(self.ranks, receives, strict=True):
+            receive._start(rank.claims, pairing.prefill.transfer_addresses, rank.dial)
+        call, message = Wire(self, prefill), wire.prefill_request(request.job)
+        request.receive = joint = Joint(self, receives, lambda error: self._land(request, ticket, call, error))
+
+        def answer(error):
+            if error and not isinstance(error, HandoffCancelledError):
+                joint.cancel(error)
+
+        call.on_closed[0] = lambda: answer(PeerLostError("prefill was lost"))
+        call.send(0, lambda: prefill.prefill(message, call, answer))
+        if self.world.happens("repeated message", 0.02):  # and nobody ever cancels the copy
+            copy = Wire(self, prefill)
+            copy.send(0, lambda: prefill.prefill(message, copy, lambda _: None))
+
+    def _land(self, request, ticket, call, error):
+        call.hang_up(0)
+        request.receive = None
+        self.world.counts[getattr(error, "violation", type(error).__name__) if error else "commit"] += 1
+        if not error:
+            sealed = (
+                all(send._state is State.SEALED for send in sends) for sends in self.cluster.sends.get(ticket, ())
+            )
+            self.world.require(any(sealed), "a handoff was committed unsealed")
+            self.model.check(request.table.blocks, request.tokens, ticket.cut)
+        if request.call.open[1] and (not error or isinstance(error, HandoffTimeoutError)):
+            self.scheduler.start(request, 0 if error else ticket.cut)
+            return
+        self.scheduler.remove(request)
+        if error:
+            self._reply(
+                request, **{"failure" if isinstance(error, ContractError) else "retry": wire.encode_failure(error)}
+            )
+
+    def _compute(self):
+        step, self._step, outputs = self._step, None, []
+        for request, row in zip(step.requests, step.tokens, strict=True):
+            start = request.table.computed
+            self.model.compute(request.table.blocks, request.tokens, start, start + len(row))
+            outputs.append([next_token(request.tokens)] * (request.pending == len(row)))
+        self.scheduler.end_step(step, outputs)
+        for request, new in zip(step.requests, outputs, strict=True):
+            if new and request.phase is Phase.RUNNING:
+                if is_last := len(request.tokens) >= request.max_length:
+                    self.scheduler.remove(request)
+                self._reply(request, token=pb.Token(id=new[0], finish_reason="length" if is_last else None))
