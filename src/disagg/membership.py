@@ -62,7 +62,7 @@ class Membership(MonitorServicer):
             await asyncio.sleep(_IDLE_SECONDS)
 
     async def run(self) -> None:
-        warned, channel = False, self._network.async_channel(self._coordinator)
+        failures, channel = 0, self._network.async_channel(self._coordinator)
         stub = CoordinatorStub(channel)
         try:
             while True:
@@ -71,14 +71,13 @@ class Membership(MonitorServicer):
                     if reply.HasField("refusal"):
                         raise self._refused(reply.refusal)
                     log.info("registered with the coordinator at %s", self._coordinator)
-                    warned = False
+                    failures = 0
                     await stub.Heartbeat(self._beats(reply.heartbeat_interval))
                 except grpc.RpcError as error:
                     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                         raise self._refused(f"{error.details()}.") from None
-                    if not warned:
+                    if (failures := failures + 1) == 4:  # not at once, as the whole cluster may be stopping
                         log.warning("waiting for the coordinator at %s (%s)", self._coordinator, rpc.describe(error))
-                    warned = True
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
             await channel.close()

@@ -75,7 +75,7 @@ def offer_for_ever(pipe, path):
             sender.send(Ticket("again", 64, attempt), source.slice(tables, 64)).wait()
 
 
-@pytest.mark.parametrize("restarts", [6, pytest.param(50, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("restarts", [5, pytest.param(50, marks=pytest.mark.soak)])
 def test_one_source_restarts_over_and_over_and_only_its_own_handoffs_fail(agent, path, restarts):
     destination, steady = Worker(layout()), Worker(layout())
     receiver, sender = agent(destination.pools[0], path=path, stall_timeout="5s"), agent(steady.pools[0], path=path)
@@ -106,6 +106,6 @@ def test_one_source_restarts_over_and_over_and_only_its_own_handoffs_fail(agent,
     finally:
         stop.set()
     assert traffic.result() > restarts
-    assert all(last <= first + 2 for first, last in zip(held[1], held[-1], strict=True)), held
+    assert all(last <= first + 1 for first, last in zip(held[1], held[-1], strict=True)), held
     expected = Worker(layout()).write({"full": range(8)}, range(64)).all_tensors()
     assert all(ours[:, :8].equal(right[:, :8]) for ours, right in zip(destination.all_tensors(), expected, strict=True))

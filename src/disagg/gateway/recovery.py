@@ -27,7 +27,7 @@ async def generate(
             if await _attempt(backend, attempts, deliver):
                 return
         except PeerLostError as error:
-            log.warning("a request lost its decode worker: %r", str(error))
+            log.info("a request lost its decode worker: %r", str(error))
             if not attempts.decode_lost(error):
                 raise
             await asyncio.sleep(_PAUSE_SECONDS)  # for the coordinator to notice too

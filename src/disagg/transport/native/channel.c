@@ -504,6 +504,8 @@ static void *run(void *argument) {
     emit(channel, parcel_new(EVENT_CLOSED, 0, 0, channel->fault, strlen(channel->fault)));
     pthread_mutex_lock(&channel->lock);
     channel->closed = true;
+    close(channel->command_fd); /* now, since Python may hold the channel until its next collection */
+    channel->command_fd = -1;
     clear(&channel->commands);
     pthread_mutex_unlock(&channel->lock);
     pthread_cond_broadcast(&channel->event_ready);
@@ -586,8 +588,8 @@ void channel_submit(channel_t *channel, parcel_t *command) {
     pthread_mutex_lock(&channel->lock);
     channel->closed ? parcel_free(command) : push(&channel->commands, command);
     channel->commands_waiting = true;
+    if (!channel->closed) eventfd_write(channel->command_fd, 1);
     pthread_mutex_unlock(&channel->lock);
-    eventfd_write(channel->command_fd, 1);
 }
 
 parcel_t *channel_next_event(channel_t *channel) {
