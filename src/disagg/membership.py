@@ -30,6 +30,7 @@ _IDLE_SECONDS = 0.25  # that a draining worker must stay empty, for requests tha
 def describe_worker(
     peer: pb.Peer, role: Role, layout: Layout, max_tokens: int, checkpoint: Checkpoint, capacity: int
 ) -> pb.Worker:
+    peer.takes_pings = True
     return pb.Worker(
         peer=peer,
         role=pb.ROLE_PREFILL if role == "prefill" else pb.ROLE_DECODE,

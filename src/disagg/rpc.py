@@ -15,8 +15,10 @@ from disagg.addresses import bind, reachable
 from disagg.config.schema import Config, SecurityConfig, TlsConfig
 from disagg.config.values import host_of, join_address
 from disagg.errors import SettingError
+from disagg.v1.coordinator_pb2 import Peer
 
 MAX_MESSAGE_BYTES = 256 * 2**20
+_PING_INTERVAL = "grpc.keepalive_time_ms"
 _REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the call does not carry this cluster's security.token"
 
 
@@ -35,7 +37,8 @@ class Network:
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
             ("grpc.min_reconnect_backoff_ms", milliseconds),  # despite its name, how long connecting may take
-            ("grpc.keepalive_time_ms", milliseconds // 4),
+            ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's backoff
+            (_PING_INTERVAL, milliseconds // 4),
             ("grpc.keepalive_timeout_ms", milliseconds),
             ("grpc.http2.ping_timeout_ms", milliseconds),
             ("grpc.http2.max_pings_without_data", 0),
@@ -49,8 +52,9 @@ class Network:
     def channel(self, address: str) -> grpc.Channel:
         return cast(grpc.Channel, self._channel(grpc, address))
 
-    def async_channel(self, address: str) -> grpc.aio.Channel:
-        return cast(grpc.aio.Channel, self._channel(grpc.aio, address))
+    def async_channel(self, address: str, pings: bool = True) -> grpc.aio.Channel:
+        """A server with gRPC's default settings hangs up on a caller that `pings`."""
+        return cast(grpc.aio.Channel, self._channel(grpc.aio, address, pings))
 
     def server(self, threads: ThreadPoolExecutor) -> grpc.Server:
         return grpc.server(threads, options=self._options, interceptors=[_Guard(self._token)] if self._token else [])
@@ -70,35 +74,37 @@ class Network:
             raise SettingError(key, f"cannot listen on {address}. Choose another address or port.") from None
         return reachable(join_address(host_of(address), port), advertise)
 
-    def _channel(self, api: Any, address: str) -> object:
+    def _channel(self, api: Any, address: str, pings: bool = True) -> object:
+        options = [option for option in self._options if pings or option[0] != _PING_INTERVAL]
         target = f"dns:///{address}"  # or a host called `unix` would name a socket file
         if self._credentials:
-            channel = api.secure_channel(target, self._credentials[1], self._options + self._name)
+            channel = api.secure_channel(target, self._credentials[1], options + self._name)
         else:
-            channel = api.insecure_channel(target, self._options)
+            channel = api.insecure_channel(target, options)
         return _Bearer(channel, self._token) if self._token else channel
 
 
 class Channels:
-    """Asynchronous channels by address. Past `LIMIT` the least recently used is let go, to close when its calls end."""
+    """Asynchronous channels to workers. One that is let go closes when its calls end."""
 
-    LIMIT = 4096
+    LIMIT = 4096  # past which the least recently used is let go
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._channels: dict[tuple[str, str], grpc.aio.Channel] = {}
+        self._channels: dict[str, tuple[tuple[str, str], grpc.aio.Channel]] = {}
 
-    def to(self, address: str, incarnation: str = "") -> grpc.aio.Channel:
+    def to(self, peer: Peer) -> grpc.aio.Channel:
         """A restarted worker gets a new channel, since the old one would be backing off."""
-        channel = self._channels.pop((address, incarnation), None) or self._network.async_channel(address)
-        self._channels[address, incarnation] = channel
+        run, known = (peer.address, peer.incarnation), self._channels.pop(peer.id, None)
+        channel = known[1] if known and known[0] == run else self._network.async_channel(peer.address, peer.takes_pings)
+        self._channels[peer.id] = run, channel
         if len(self._channels) > self.LIMIT:
             del self._channels[next(iter(self._channels))]
         return channel
 
     async def close(self) -> None:
         while self._channels:
-            await self._channels.popitem()[1].close()
+            await self._channels.popitem()[1][1].close()
 
 
 def describe(error: grpc.RpcError) -> str:

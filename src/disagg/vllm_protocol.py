@@ -1,7 +1,7 @@
 """What the vLLM connector, the gateway and the launcher agree on. It does not import vLLM."""
 
 import hmac
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -21,7 +21,7 @@ def check_version(version: str) -> None:
 
 def api_key(security: SecurityConfig) -> str | None:
     """For a vLLM server's HTTP API. That is not encrypted, so this must not give the token away."""
-    return security.secret and hmac.new(security.secret.encode(), b"vllm", "sha256").hexdigest()
+    return security.derive("vllm")
 
 
 class Settings(Section):
@@ -51,6 +51,17 @@ class Offer(BaseModel):
     remote_sources: Annotated[list[Address], Field(min_length=1, max_length=64)]
     remote_lease: Duration = 30.0
     remote_cached_tokens: int = 0
+    remote_signature: Annotated[str, Field(max_length=64)] = ""
+
+    def signed(self, security: SecurityConfig) -> Self:
+        """Decode shows the token to the sources, so it must dial only those that a holder of the token has named."""
+        signature = security.derive(f"offer {self.remote_request_id!r} {self.remote_sources}")
+        return self.model_copy(update={"remote_signature": signature or ""})
+
+    def is_genuine(self, security: SecurityConfig) -> bool:
+        return not security.secret or hmac.compare_digest(
+            self.remote_signature.encode(), self.signed(security).remote_signature.encode()
+        )
 
     @property
     def ticket(self) -> Ticket:

@@ -152,7 +152,7 @@ def test_a_request_waits_for_a_decode_worker_to_come_back_but_not_for_ever(llama
             if comes_back:
                 assert assert_as_generate(llama, PROMPT, response)["decode_worker"] == "decode-1"
         assert response.status_code == 503
-        assert "decode-1 was lost, and no other worker took over" in response.json()["error"]["message"]
+        assert "was lost, and no other took over" in response.json()["error"]["message"]
 
 
 def test_a_forwarded_worker_serves_and_is_given_up_when_it_freezes(llama):

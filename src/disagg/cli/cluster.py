@@ -73,6 +73,7 @@ class Cluster:
     def __init__(self, loaded: Loaded, console: Console, longest_pause: float = 30.0) -> None:
         self._console, self._started, self._longest_pause = console, time.monotonic(), longest_pause
         self.children: dict[str, Child] = {}
+        self._reachable_at = self._started  # a probe may fail for a while on a machine that is busy loading
         self._backoffs: dict[str, Backoff] = {}
         check_ports(loaded.config, SECTIONS)
         with contextlib.ExitStack() as held:  # all at once, so that two keys with one port are caught too
@@ -159,11 +160,18 @@ class Cluster:
             return set()
         for pair in status.mismatches:  # with one config for all, no other pair can do better
             raise ConfigError(f"{pair.prefill} and {pair.decode} cannot pair: {pair.failure.message}")
-        for pair in status.unreachable:
+        self._reachable_at = self._reachable_at if status.unreachable else time.monotonic()
+        for pair in status.unreachable[
+            : time.monotonic() > self._reachable_at + 2 * self.config.transfer.stall_timeout
+        ]:
             raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
         ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
         with contextlib.suppress(httpx.HTTPError):
-            if ready >= self.children.keys() - {"gateway"} and gateway.get("/health").is_success:
+            if (
+                ready >= self.children.keys() - {"gateway"}
+                and not status.unreachable
+                and gateway.get("/health").is_success
+            ):
                 ready.add("gateway")
         return ready
 

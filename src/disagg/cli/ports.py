@@ -1,5 +1,6 @@
 """The ports that a config opens."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from disagg import rpc
@@ -29,4 +30,7 @@ def check_ports(config: Config, sections: Iterable[str]) -> None:
             guard = "gateway.api_key", config.gateway.key
         elif getattr(section, "engine", None) == "vllm":  # whose HTTP API knows nothing of our certificates
             guard = "security.token", config.security.secret
+            arguments = " ".join(section.vllm_args)
+            for host in re.findall(r"--host[= ]\[?([\w.:-]+)", arguments):
+                check_exposure(join_address(host, 0), f"{name}.vllm_args", config.security, guard)
         check_exposure(section.address, f"{name}.address", config.security, guard)

@@ -44,7 +44,7 @@ def _where(config: Config, role: Role, host: str) -> Json:
 
 def _proof(config: Config, challenge: bytes) -> bytes:
     """That the caller has the token, which itself must not cross an unencrypted line."""
-    return hmac.digest((config.security.secret or "").encode(), b"tune" + challenge, "sha256")
+    return bytes.fromhex(config.security.derive(f"tune {challenge.hex()}") or "00" * 32)
 
 
 def _accept(config: Config, listener: socket.socket) -> socket.socket:

@@ -78,6 +78,7 @@ def command_for(config: Config, role: Role, name: str | None, port: int) -> tupl
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
     if token := config.security.secret:
         environment |= {"DISAGG_TOKEN": token, "VLLM_API_KEY": str(api_key(config.security))}
+        arguments.append("--middleware=disagg.connectors.vllm.guard.EveryRoute")
     if pool.threads:
         environment |= {"OMP_NUM_THREADS": str(pool.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     gpus = [index for index in map(gpu_index, devices) if index is not None]
@@ -124,7 +125,5 @@ async def _drain(config: Config, name: str, leave: asyncio.Event) -> None:
     with contextlib.suppress(UnavailableError, grpc.RpcError):
         for status in (await asyncio.to_thread(fetch_status, config)).workers:
             if (peer := status.worker.peer).id == name:
-                await ConnectorStub(channels.to(peer.address)).Drain(
-                    DrainRequest(), timeout=config.recovery.drain_timeout
-                )
+                await ConnectorStub(channels.to(peer)).Drain(DrainRequest(), timeout=config.recovery.drain_timeout)
     await channels.close()

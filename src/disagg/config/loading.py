@@ -1,6 +1,7 @@
 """Reads a config file, and remembers where each key came from so that any later error can point there."""
 
 import difflib
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml.nodes import MappingNode, Node
 
 from disagg.config.schema import Config, Section
-from disagg.config.yaml import anchor_holders, read_yaml
+from disagg.config.yaml import anchor_holders, fold, read_yaml
 from disagg.errors import ConfigError, SettingError
 
 MAX_FILE_BYTES = 2**20
@@ -56,24 +57,16 @@ def load_config(path: Path | None) -> Loaded:
     holders = {key for key in anchor_holders(tree) if not difflib.get_close_matches(key, Config.model_fields, 1, 0.85)}
     origins = {key: f"{path}:{line}" for key, line in _key_lines(tree, Config)}
     if isinstance(data, dict):
-        data = {key: value for key, value in data.items() if _fold(key) not in holders}
-    return _validate(_fold_keys(data, Config, "", origins), str(path), origins)
+        data = {key: value for key, value in data.items() if fold(key) not in holders and not str(key).startswith("x-")}
+    return _validate(_fold_keys(data, Config), str(path), origins)
 
 
-def _fold(key: Any) -> Any:
-    return key.strip().lower() if isinstance(key, str) else key
-
-
-def _fold_keys(data: Any, section: type[Section], prefix: str, origins: Mapping[str, str]) -> Any:
+def _fold_keys(data: Any, section: type[Section]) -> Any:
+    """Merged keys come first in `data`, so a section's own win."""
     if not isinstance(data, dict):
         return data
-    folded = {}
-    for key, value in data.items():
-        if (name := _fold(key)) in folded:
-            raise ConfigError(f'{origins[prefix + name]}: found duplicate key "{key}", as letter case does not count.')
-        inner = _subsection(section, name)
-        folded[name] = _fold_keys(value, inner, f"{prefix}{name}.", origins) if inner else value
-    return folded
+    inner = {fold(key): _subsection(section, fold(key)) for key in data}
+    return {fold(k): _fold_keys(value, kind) if (kind := inner[fold(k)]) else value for k, value in data.items()}
 
 
 def _subsection(section: type[Section], name: str) -> type[Section] | None:
@@ -90,7 +83,7 @@ def _key_lines(node: Node | None, section: type[Section], prefix: str = "") -> I
             for merged in [value] if isinstance(value, MappingNode) else value.value:
                 yield from _key_lines(merged, section, prefix) if merged is not node else ()
             continue
-        yield prefix + (name := _fold(str(key.value))), key.start_mark.line + 1
+        yield prefix + (name := fold(str(key.value))), key.start_mark.line + 1
         if inner := _subsection(section, name):
             yield from _key_lines(value, inner, f"{prefix}{name}.")
 
@@ -111,6 +104,9 @@ def _validate(data: Any, file: str | None, origins: dict[str, str]) -> Loaded:
             key = ".".join(
                 str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key"
             )
+            if re.search(r"token:|api_key:", f"{key} {details['input'] if isinstance(details['input'], str) else ''}"):
+                where = origins.get(key, file)  # what follows the colon is a secret, and must not be shown
+                raise ConfigError(f"{where}: a space is missing after the colon of a secret's key.") from None
             origin = origins.get(key) or origins.get(key.rpartition(".")[0], file)
             lines.setdefault(key, f"{origin}: {key or 'the top level'}: {_explain(key, details)}")
         raise ConfigError("\n".join(lines.values())) from None

@@ -1,5 +1,6 @@
 """Every setting, with its default and its meaning."""
 
+import hmac
 import os
 from typing import Annotated, Any, Literal
 
@@ -226,6 +227,10 @@ class SecurityConfig(Section):
     @property
     def secret(self) -> str | None:
         return self.token or _from_environment("DISAGG_TOKEN")
+
+    def derive(self, purpose: str) -> str | None:
+        """A secret that every holder of the token can work out, and that does not give the token away."""
+        return self.secret and hmac.new(self.secret.encode(), purpose.encode(), "sha256").hexdigest()
 
     @property
     def authenticates(self) -> bool:

@@ -3,6 +3,8 @@
 import codecs
 import re
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -24,31 +26,55 @@ def encoding_of(raw: bytes) -> str:
     return next((name for mark, name in _MARKS.items() if raw.startswith(mark)), unmarked)
 
 
+def fold(key: Any) -> Any:
+    return key.strip().lower() if isinstance(key, str) else key
+
+
 def read_yaml(raw: bytes, source: str) -> tuple[Any, Node | None]:
     """The data, and the tree that has its lines."""
     try:
         text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), raw.decode(encoding_of(raw)))
         with warnings.catch_warnings(action="ignore"):
             _check_size(text, source)
-            return _parser().load(text), _parser().compose(text)
+            _check_keys(tree := _parser().compose(text), source)
+            return _parser().load(text), tree
     except UnicodeDecodeError as error:
         line = 1 + raw[: error.start].count(b"\n")
         raise ConfigError(f"{source}:{line}: this is not valid YAML: it is not UTF-8 or UTF-16 text.") from None
     except MarkedYAMLError as error:
         problem = str(error.problem).replace("character '\\t' that cannot start any token", "a tab; indent with spaces")
-        problem = problem.partition(" with value")[0]  # of a duplicate key, which may be a secret
+        problem = re.sub(r"(tag|alias) '.*'", r"\1 here; put the value in quotes", problem)  # it may be a secret
         raise ConfigError(f"{source}:{error.problem_mark.line + 1}: this is not valid YAML: {problem}.") from None
     except ConfigError:
         raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
         raise ConfigError(f"{source}: this is not valid YAML: {str(error).partition(chr(10))[0]}.") from None
 
 
 def anchor_holders(tree: Node | None) -> set[str]:
-    """The top-level keys that are there only to be referred to: their value has an anchor, or they start with x-."""
+    """The top-level keys whose own value has an anchor that something refers to."""
     pairs = tree.value if isinstance(tree, MappingNode) else []
-    defines = ((key, value.anchor and value.start_mark.index > key.start_mark.index) for key, value in pairs)
-    return {str(key.value).strip().lower() for key, anchored in defines if anchored or str(key.value).startswith("x-")}
+    uses = Counter(map(id, _within(tree)))
+    return {fold(str(k.value)) for k, v in pairs if uses[id(v)] > 1 and v.start_mark.index > k.start_mark.index}
+
+
+def _within(node: Node | None) -> Iterator[Node]:
+    waiting = [node] if node else []
+    while waiting:
+        yield (node := waiting.pop())
+        if isinstance(node.value, list):
+            waiting += [value for _, value in node.value] if isinstance(node, MappingNode) else node.value
+
+
+def _check_keys(tree: Node | None, source: str) -> None:
+    """The parser itself misses a duplicate beside a merge key, or in another letter case."""
+    for node in _within(tree):
+        seen = set()
+        for key, _ in node.value if isinstance(node, MappingNode) else ():
+            if (name := fold(str(key.value))) in seen:
+                problem = f'this is not valid YAML: found duplicate key "{key.value}".'
+                raise ConfigError(f"{source}:{key.start_mark.line + 1}: {problem}")
+            seen.add(name)
 
 
 def _parser() -> YAML:

@@ -41,7 +41,7 @@ class Prober:
         decode = pair.decode.worker.peer
         failure: DisaggError | None = None
         try:
-            monitor = MonitorStub(self._channels.to(decode.address, decode.incarnation))
+            monitor = MonitorStub(self._channels.to(decode))
             reply = await monitor.Probe(pair.prefill.worker.peer, timeout=self._timeout)
             if reply.HasField("failure"):
                 raise wire.decode_failure(reply.failure)

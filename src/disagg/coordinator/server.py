@@ -119,7 +119,7 @@ class CoordinatorService(service.CoordinatorServicer):
         return any(hopeful) or time.monotonic() < self._started + _RELEARN_SECONDS
 
     async def _refresh(self, member: Member) -> bool:
-        monitor = MonitorStub(self._channels.to(member.worker.peer.address, member.worker.peer.incarnation))
+        monitor = MonitorStub(self._channels.to(member.worker.peer))
         try:
             member.load = await monitor.GetLoad(LoadRequest(), timeout=_REFRESH_SECONDS)
         except grpc.RpcError:

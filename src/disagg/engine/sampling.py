@@ -18,9 +18,12 @@ class Choice:
 class Sampler:
     """It has its own generator, so a seeded request's tokens do not depend on what it is batched with."""
 
-    def __init__(self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None, top: int = 0) -> None:
+    def __init__(
+        self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None, top: int = 0, drawn: int = 0
+    ) -> None:
+        """It goes on as if it had `drawn` tokens already."""
         self._temperature, self._top_p, self._top = temperature, top_p, top
-        self._generator = torch.Generator()
+        self._generator, self._owed = torch.Generator(), 0 if seed is None else drawn
         if seed is None:
             self._generator.seed()
         else:
@@ -34,15 +37,12 @@ class Sampler:
         values, ids = logprobs.topk(min(self._top, len(logprobs)))
         return Choice(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)), logits)
 
-    def skip(self, tokens: int, vocab_size: int) -> None:
-        """Go on as if that many tokens had been chosen. A draw uses the same random numbers whatever the weights."""
-        weights = torch.ones(vocab_size, dtype=torch.double)
-        for _ in range(tokens if self._temperature else 0):
-            torch.multinomial(weights, 1, generator=self._generator)
-
     def _draw(self, logits: torch.Tensor) -> int:
         weights = ((logits - logits.max()).double() / self._temperature).softmax(-1)
         if self._top_p < 1:
             ranked, order = weights.sort(descending=True)
             weights[order[1:][ranked.cumsum(0)[:-1] >= self._top_p]] = 0
+        for _ in range(self._owed):  # a draw uses the same random numbers whatever the weights
+            torch.multinomial(weights, 1, generator=self._generator)
+        self._owed = 0
         return int(torch.multinomial(weights, 1, generator=self._generator))

@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config
 from disagg.errors import DisaggError, RequestError, UnavailableError
+from disagg.gateway.admission import Admission
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
 from disagg.gateway.choices import Choices, Delta
-from disagg.gateway.guard import Guard
 from disagg.gateway.metrics import Metrics, Timer
 from disagg.gateway.replies import (
     DONE,
@@ -56,7 +56,7 @@ class Gateway:
         self.app.get("/health")(self._health)
         self.app.get("/status")(self._status)
         self.app.get("/metrics")(self._render_metrics)
-        self.app.add_middleware(Guard, config=config.gateway, describe=self._describe)
+        self.app.add_middleware(Admission, config=config.gateway, describe=self._describe)
         self.app.exception_handler(DisaggError)(self._on_error)
         self.app.exception_handler(HTTPException)(_on_http_error)
         self.app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=499))

@@ -40,6 +40,10 @@ class Attempts:
         self._report.resumes += 1
         return self._lost_decodes <= self._most
 
+    def turned_away(self) -> None:
+        """Decode is alive, but has no room or no handoff. Any worker may be tried again."""
+        self._handoff_error, self._failed_handoffs, self._lost = None, 0, []
+
     def wanted(self) -> coordinator_pb2.PairRequest:
         return coordinator_pb2.PairRequest(
             prompt_tokens=len(self.job.tokens),
@@ -48,6 +52,7 @@ class Attempts:
             lost=self._lost,
             failed=self.job.pairing if self._handoff_error else None,
             resumed=self.job.generated > 0,
+            weights=self.job.pairing.weights if self.job.generated else "",
         )
 
     def begin(self, offered: coordinator_pb2.Pairing | None) -> bool:

@@ -6,7 +6,8 @@ A reference decode worker calls a reference prefill worker itself. With vLLM on 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine, Iterator
 from typing import Any
 
 import grpc
@@ -19,6 +20,8 @@ from disagg.errors import (
     ContractError,
     DisaggError,
     HandoffCancelledError,
+    HandoffTimeoutError,
+    OverloadedError,
     PeerLostError,
     RequestError,
     UnavailableError,
@@ -35,7 +38,8 @@ from disagg.vllm_protocol import Offer, api_key
 class Backend:
     def __init__(self, config: Config) -> None:
         self._coordinator, self._transfer = config.coordinator.address, config.transfer
-        self._timeout = config.transfer.stall_timeout
+        self._timeout, self._security = config.transfer.stall_timeout, config.security
+        self._recomputes, self._most_recomputes = Counter[str](), config.decode.max_recomputes  # on vLLM workers
         self._channels, self._vllm = (
             rpc.Channels(rpc.Network.of(config)),
             VllmClient(self._timeout, api_key(config.security)),
@@ -93,7 +97,7 @@ class Backend:
 
         async def watch() -> None:
             with contextlib.suppress(grpc.RpcError):
-                async for _ in HealthStub(self._to(peer)).Watch(HealthCheckRequest()):
+                async for _ in HealthStub(self._channels.to(peer)).Watch(HealthCheckRequest()):
                     pass
             limit.reschedule(0)
 
@@ -114,7 +118,7 @@ class Backend:
 
     async def _decode(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply, None]:
         decode = request.pairing.decode
-        call = DecodeStub(self._to(decode)).Generate(request)
+        call = DecodeStub(self._channels.to(decode)).Generate(request)
         try:
             async for reply in call:
                 if reply.HasField("failure"):
@@ -139,34 +143,62 @@ class Backend:
         self, request: GenerateRequest, offer: Offer | None
     ) -> AsyncGenerator[GenerateReply, None]:
         pairing, call, report = request.pairing, None, None
-        if pairing.HasField("fallback") and self._transfer.on_failure == "fail":
-            raise UnavailableError(pairing.fallback)
         if pairing.HasField("prefill") and not offer:
             sources, ticket = list(pairing.prefill.transfer_addresses), pairing.ticket
             offer = Offer(remote_request_id=ticket.handoff_id, remote_num_tokens=ticket.cut, remote_sources=sources)
-            call = PrefillStub(self._to(pairing.prefill)).Prefill(wire.prefill_request(request))
+            call = PrefillStub(self._channels.to(pairing.prefill)).Prefill(wire.prefill_request(request))
+        tokens = self._vllm.decode(request, offer and offer.signed(self._security))
         try:
-            async with contextlib.aclosing(self._vllm.decode(request, offer)) as tokens:
-                async for token in tokens:
-                    report = report or await self._report(request, call)
-                    token.report.CopyFrom(report)
-                    yield GenerateReply(token=token)
-        except DisaggError:
             try:
-                if report is None:  # vLLM says only that it failed; its connector may know why
-                    await self._report(request, None, failed=True)
-            except (PeerLostError, HandoffCancelledError) as error:
-                if not request.may_retry:
+                with self._recomputing(pairing):
+                    token: worker_pb2.Token | None = await _unless_refused(anext(tokens), call)
+                report = await self._report(request, call)
+            except DisaggError as error:
+                if (cause := await self._cause(request, error)) is None:
                     raise
-                yield GenerateReply(retry=wire.encode_failure(error))
+                if not request.may_retry or isinstance(cause, ContractError | HandoffTimeoutError | OverloadedError):
+                    raise cause from None
+                yield GenerateReply(retry=wire.encode_failure(cause))
                 return
-            raise
+            while token is not None:
+                token.report.CopyFrom(report)
+                yield GenerateReply(token=token)
+                token = await anext(tokens, None)
         finally:
+            await tokens.aclose()
             if call is not None:
                 call.cancel()
 
-    async def _report(self, request: GenerateRequest, call: Any, *, failed: bool = False) -> Report:
-        """Raises why the handoff failed, if the request has or must."""
+    @contextlib.contextmanager
+    def _recomputing(self, pairing: pb.Pairing) -> Iterator[None]:
+        """What a reference worker does for itself about a fallback."""
+        name, count = pairing.decode.id, int(pairing.HasField("fallback"))
+        if count and self._transfer.on_failure == "fail":
+            raise UnavailableError(pairing.fallback)
+        if count and self._recomputes[name] >= self._most_recomputes:
+            raise OverloadedError(f"There was no handoff ({pairing.fallback}), and {name} is at decode.max_recomputes.")
+        self._recomputes += {name: count}
+        try:
+            yield
+        finally:
+            self._recomputes -= {name: count}
+
+    async def _cause(self, request: GenerateRequest, error: DisaggError) -> DisaggError | None:
+        """Why the handoff failed, if it did. vLLM says only that the request has; its connector may know more."""
+        if isinstance(error, _RefusedError):
+            return error.cause
+        outcome = await self._outcome(request.pairing) if request.pairing.HasField("prefill") else None
+        return wire.decode_failure(outcome.failure) if outcome and outcome.HasField("failure") else None
+
+    async def _outcome(self, pairing: pb.Pairing) -> worker_pb2.HandoffOutcome:
+        outcome = worker_pb2.HandoffOutcome()
+        with contextlib.suppress(grpc.RpcError):
+            connector = ConnectorStub(self._channels.to(pairing.decode))
+            outcome = await connector.GetOutcome(pairing.ticket, timeout=self._timeout)
+        return outcome
+
+    async def _report(self, request: GenerateRequest, call: Any) -> Report:
+        """Raises a contract violation, which vLLM may have recomputed."""
         pairing = request.pairing
         report = Report(decode_worker=pairing.decode.id, recomputed_tokens=len(request.tokens))
         if pairing.HasField("fallback"):
@@ -174,32 +206,59 @@ class Backend:
         if not pairing.HasField("prefill"):
             return report
         report.handoff_id, report.prefill_worker = pairing.ticket.handoff_id, pairing.prefill.id
-        outcome = worker_pb2.HandoffOutcome()
+        outcome = await self._outcome(pairing)
         with contextlib.suppress(grpc.RpcError, TimeoutError):
-            connector = ConnectorStub(self._to(pairing.decode))
-            outcome = await connector.GetOutcome(pairing.ticket, timeout=self._timeout)
             if call is not None and outcome.report.HasField("transport"):
                 report.MergeFrom(wire.prefill_report(await asyncio.wait_for(call, self._timeout)))
         report.MergeFrom(outcome.report)
         if outcome.HasField("failure"):
-            if isinstance(error := wire.decode_failure(outcome.failure), ContractError) or failed:
+            if isinstance(error := wire.decode_failure(outcome.failure), ContractError):
                 raise error
             report.fallback = str(error)
         return report
 
     async def _release(self, pairing: pb.Pairing) -> None:
         with contextlib.suppress(grpc.RpcError):
-            await ConnectorStub(self._to(pairing.prefill)).Release(pairing.ticket, timeout=self._timeout)
+            await ConnectorStub(self._channels.to(pairing.prefill)).Release(pairing.ticket, timeout=self._timeout)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(self._background.discard)
 
-    def _to(self, peer: pb.Peer) -> grpc.aio.Channel:
-        return self._channels.to(peer.address, peer.incarnation)
-
     def _stub(self) -> CoordinatorStub:
-        return CoordinatorStub(self._channels.to(self._coordinator))
+        return CoordinatorStub(self._channels.to(pb.Peer(address=self._coordinator)))
 
     def _unavailable(self, error: grpc.RpcError) -> UnavailableError:
         return UnavailableError(f"No coordinator answers at {self._coordinator} ({error.code().name}).")
+
+
+class _RefusedError(DisaggError):
+    def __init__(self, cause: DisaggError) -> None:
+        self.cause = cause
+
+
+async def _unless_refused(first: Awaitable[worker_pb2.Token], call: Any) -> worker_pb2.Token:
+    """A prefill worker that turns a request away never offers it, so decode would wait for all of `queue_timeout`."""
+
+    async def refusal() -> DisaggError:
+        try:
+            reply = await asyncio.shield(call)
+        except grpc.RpcError as error:
+            return PeerLostError(f"the prefill worker was lost: {rpc.describe(error)}")
+        failure = wire.decode_failure(reply.failure)
+        if not reply.HasField("failure") or isinstance(failure, HandoffCancelledError):  # then decode knows more
+            await asyncio.Event().wait()
+        return failure
+
+    if call is None:
+        return await first
+    token, refused = asyncio.ensure_future(first), asyncio.create_task(refusal())
+    try:
+        await asyncio.wait([token, refused], return_when=asyncio.FIRST_COMPLETED)
+        if not token.done():
+            raise _RefusedError(refused.result())
+        return token.result()
+    finally:
+        for task in (token, refused):
+            task.cancel()
+        await asyncio.wait([token])

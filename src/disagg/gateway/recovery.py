@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 
 from disagg import wire
 from disagg.config.schema import RecoveryConfig
-from disagg.errors import PeerLostError, RequestError, UnavailableError
+from disagg.errors import DisaggError, PeerLostError, RequestError, UnavailableError
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
 from disagg.v1 import worker_pb2 as pb
@@ -21,28 +22,39 @@ async def generate(
     backend: Backend, attempts: Attempts, config: RecoveryConfig, deliver: Callable[[pb.Token], bool]
 ) -> None:
     """Until `deliver` says that a token was the last."""
+    give_up_at, delivered = math.inf, 0
     while True:
-        decode = attempts.job.pairing.decode.id
         try:
             if await _attempt(backend, attempts, deliver):
                 return
+            refusal: DisaggError | None = None
         except PeerLostError as error:
             log.info("a request lost its decode worker: %r", str(error))
-            if not attempts.decode_lost(error):
+            if not attempts.decode_lost(refusal := error):
                 raise
-            await asyncio.sleep(_PAUSE_SECONDS)  # for the coordinator to notice too
-        give_up_at = time.monotonic() + config.resume_timeout
-        while True:
-            offered, refusal = None, None
-            try:
-                offered = await backend.pair(attempts.wanted())
-            except (UnavailableError, RequestError) as error:  # a worker that can hold it may yet come back
-                refusal = error
-            if attempts.begin(offered):
-                break
+        except UnavailableError as error:  # an answer that has begun cannot be told to come again later
+            if not attempts.job.generated:
+                raise
+            attempts.turned_away()
+            refusal = error
+        if refusal and (give_up_at == math.inf or attempts.job.generated > delivered):
+            give_up_at, delivered = time.monotonic() + config.resume_timeout, attempts.job.generated
+        await _pair_again(backend, attempts, refusal, give_up_at)
+
+
+async def _pair_again(backend: Backend, attempts: Attempts, refusal: DisaggError | None, give_up_at: float) -> None:
+    while True:
+        if refusal:
             if time.monotonic() >= give_up_at:
-                raise PeerLostError(f"{decode} was lost, and no other worker took over. {refusal}")
-            await asyncio.sleep(_PAUSE_SECONDS)
+                raise PeerLostError(f"Its decode worker was lost, and no other took over. {refusal}")
+            await asyncio.sleep(_PAUSE_SECONDS)  # for the coordinator to notice too
+        offered = None
+        try:
+            offered = await backend.pair(attempts.wanted())
+        except (UnavailableError, RequestError) as error:  # a worker that can hold it may yet come back
+            refusal = error
+        if attempts.begin(offered):
+            return
 
 
 async def _attempt(backend: Backend, attempts: Attempts, deliver: Callable[[pb.Token], bool]) -> bool:

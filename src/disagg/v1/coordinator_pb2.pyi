@@ -18,18 +18,20 @@ ROLE_PREFILL: Role
 ROLE_DECODE: Role
 
 class Peer(_message.Message):
-    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address")
+    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address", "takes_pings")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PINGS_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     address: str
     transfer_addresses: _containers.RepeatedScalarFieldContainer[str]
     http_address: str
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., http_address: _Optional[str] = ...) -> None: ...
+    takes_pings: bool
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., http_address: _Optional[str] = ..., takes_pings: bool = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "config_digest")
@@ -126,34 +128,38 @@ class HeartbeatReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PairRequest(_message.Message):
-    __slots__ = ("prompt_tokens", "max_tokens", "model", "lost", "failed", "resumed")
+    __slots__ = ("prompt_tokens", "max_tokens", "model", "lost", "failed", "resumed", "weights")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     max_tokens: int
     model: Model
     lost: _containers.RepeatedCompositeFieldContainer[Peer]
     failed: Pairing
     resumed: bool
-    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ...) -> None: ...
+    weights: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ...) -> None: ...
 
 class Pairing(_message.Message):
-    __slots__ = ("decode", "prefill", "ticket", "fallback", "max_tokens")
+    __slots__ = ("decode", "prefill", "ticket", "fallback", "max_tokens", "weights")
     DECODE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     decode: Peer
     prefill: Peer
     ticket: _contract_pb2.Ticket
     fallback: str
     max_tokens: int
-    def __init__(self, decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., fallback: _Optional[str] = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    weights: str
+    def __init__(self, decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., fallback: _Optional[str] = ..., max_tokens: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class PairReply(_message.Message):
     __slots__ = ("pairing", "failure")

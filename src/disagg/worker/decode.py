@@ -83,9 +83,6 @@ class DecodeService(service.DecodeServicer):
     ) -> None:
         try:
             generation, report = self._accept(request), pb.Report(decode_worker=self._peer.id)
-            if request.sampling.HasField("seed") and request.generated > 0:
-                drawn = min(request.generated, len(request.tokens))
-                await asyncio.to_thread(generation.sampler.skip, drawn, self._engine.model.vocab_size)
             if len(self._tickets) >= self._engine.config.decode.capacity:
                 raise OverloadedError(f"The queue of {self._peer.id} is full, at decode.max_queued.")
             if request.pairing.HasField("fallback"):
@@ -130,7 +127,13 @@ class DecodeService(service.DecodeServicer):
             tokens,
             Table(root_hash(request.cache_salt)),
             remote,
-            sampler=Sampler(sampling.temperature, sampling.top_p or 1.0, seed, sampling.logprobs),
+            sampler=Sampler(
+                sampling.temperature,
+                sampling.top_p or 1.0,
+                seed,
+                sampling.logprobs,
+                min(request.generated, len(tokens)),
+            ),
             prompt_tokens=len(tokens),
             max_length=len(tokens) + sampling.max_tokens if sampling.max_tokens > 0 else self._engine.max_tokens,
             stop_tokens=frozenset() if sampling.ignore_eos else self._engine.model.eos,
@@ -175,7 +178,7 @@ class DecodeService(service.DecodeServicer):
         if prefill.http_address:  # a vLLM server, which the gateway has called already
             return pb.PrefillReply()
         message = wire.prefill_request(request, skip)
-        stub = service.PrefillStub(self._channels.to(prefill.address, prefill.incarnation))
+        stub = service.PrefillStub(self._channels.to(prefill))
         try:
             reply: pb.PrefillReply = await stub.Prefill(message)
         except grpc.RpcError as error:

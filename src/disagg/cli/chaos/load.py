@@ -65,7 +65,7 @@ class Load:
                 if not line.startswith("data: {"):
                     continue
                 if error := (chunk := json.loads(line.removeprefix("data: "))).get("error"):
-                    return self._failed("broken" if error["code"] else "gave_up", error["message"])
+                    return self._failed("broken", error["message"])
                 choice = chunk["choices"][0]
                 for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
                     least, greatest = self._logprobs.get(path := (*path, token), (logprob, logprob))

@@ -51,7 +51,7 @@ class SchedulerSide:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, groups: list[CacheGroup], settings: Settings) -> None:
         self._vllm_config, self._kv_cache_config, self._groups = vllm_config, kv_cache_config, groups
         self._lease, self._roles = settings.kv_lease_duration, vllm_config.kv_transfer_config
-        self._orders = Orders()
+        self._orders, self._security = Orders(), settings.security
         self._requests: dict[str, _Request] = {}  # those whose handoff has yet to begin
         self._moving: dict[str, _Request] = {}
         # Other threads read these, and call the next three methods.
@@ -151,7 +151,7 @@ class SchedulerSide:
             remote_sources=self.addresses,
             remote_lease=self._lease,
             remote_cached_tokens=min(known.cached, known.cut),
-        )
+        ).signed(self._security)
 
     def take_orders(self, *, idle: bool) -> Orders:
         orders, self._orders, now = self._orders, Orders(), time.monotonic()
@@ -173,10 +173,11 @@ class SchedulerSide:
         if not self._roles.is_kv_consumer:
             return RequestError("this server's kv_role is kv_producer, so it does not load")
         try:
-            return Offer.model_validate({**params, "do_remote_prefill": True, "do_remote_decode": False})
+            offer = Offer.model_validate({**params, "do_remote_prefill": True, "do_remote_decode": False})
         except ValidationError as error:
             first = error.errors()[0]
             return RequestError(f"kv_transfer_params are not from disagg: {first['loc'][0]}: {first['msg']}")
+        return offer if offer.is_genuine(self._security) else RequestError("kv_transfer_params are not signed")
 
     def _stop_at(self, request: Any, cut: int) -> None:
         """State cannot be rewound, nor a window's oldest block had back, so prefill must not run the last token."""

@@ -1,35 +1,29 @@
-"""What every HTTP request must pass: the API key, the limit on requests at once, and the deadline."""
+"""The limit on requests at once, and each one's deadline."""
 
 import asyncio
 import contextlib
-import hmac
 from collections.abc import Callable
 
-from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from disagg.config.schema import GatewayConfig
 from disagg.errors import DeadlineError, DisaggError, OverloadedError
-from disagg.gateway.replies import DONE, Json, error_body, error_response, event
+from disagg.gateway.replies import DONE, Json, error_response, event
 
 _LAST_WORD_SECONDS = 1.0  # for a client that may have stopped reading
 
 
-class Guard:
+class Admission:
     """`describe` counts an error, and gives its status and body."""
 
     def __init__(
         self, app: ASGIApp, config: GatewayConfig, describe: Callable[[DisaggError], tuple[int, Json]]
     ) -> None:
-        self._app, self._config, self._key, self._describe = app, config, config.key, describe
+        self._app, self._config, self._describe = app, config, describe
         self._requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] != "/health" and not self._admits(Headers(scope=scope)):
-            body = error_body(401, "Send the API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
-            await JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-        elif scope.get("method") != "POST":
+        if scope.get("method") != "POST":
             await self._app(scope, receive, send)
         elif self._requests >= self._config.max_requests:
             error = OverloadedError(f"The gateway has {self._requests} requests, which is gateway.max_requests.")
@@ -40,12 +34,6 @@ class Guard:
                 await self._within_deadline(scope, receive, send)
             finally:
                 self._requests -= 1
-
-    def _admits(self, headers: Headers) -> bool:
-        scheme, _, shown = headers.get("authorization", "").partition(" ")
-        return not self._key or (
-            scheme.lower() == "bearer" and hmac.compare_digest(shown.strip().encode(), self._key.encode())
-        )
 
     async def _within_deadline(self, scope: Scope, receive: Receive, send: Send) -> None:
         latest: Message = {}

@@ -1,0 +1,57 @@
+"""What the HTTP servers here have in common: an API key, and a life that the caller controls."""
+
+import asyncio
+import contextlib
+import hmac
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+_REFUSAL = {"message": "Send the API key, as `Authorization: Bearer KEY`.", "type": "invalid_request_error"}
+
+
+class KeyGuard:
+    """Every route but /health needs the key, if there is one."""
+
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self._app, self._key = app, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if self._key and scope["type"] != "lifespan" and scope["path"] != "/health":
+            scheme, _, shown = Headers(scope=scope).get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(shown.strip().encode(), self._key.encode()):
+                body = {"error": _REFUSAL | {"param": None, "code": "invalid_api_key"}}
+                app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # signals are the caller's
+
+
+async def serve(app: ASGIApp, listener: socket.socket, leave: asyncio.Event | None = None, grace: float = 0.0) -> None:
+    """Until cancelled, or until `leave` is set and the requests have ended or had `grace` seconds."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; answers are small
+    settings = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False)
+    server = _Server(settings)
+    serving, leaving = map(asyncio.create_task, (server.serve([listener]), (leave or asyncio.Event()).wait()))
+    try:
+        await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=grace)
+    finally:
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=1)
+        server.force_exit = True
+        for task in (leaving, *server.server_state.tasks):
+            task.cancel()
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await serving
