@@ -1,4 +1,4 @@
-"""Builds the data loop against the headers of the libucx wheel. Everything else is in pyproject.toml."""
+"""Builds the C modules, the data loop against the libucx wheel's headers. Everything else is in pyproject.toml."""
 
 from glob import glob
 from pathlib import Path
@@ -7,6 +7,13 @@ import libucx
 from setuptools import Extension, setup
 
 ucx = Path(libucx.__file__).parent
+
+common = {
+    "define_macros": [("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
+    "extra_compile_args": ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
+    "py_limited_api": True,
+    "optional": True,  # with no compiler, slower Python stands in for each
+}
 
 setup(
     ext_modules=[
@@ -17,11 +24,9 @@ setup(
             include_dirs=[str(ucx / "include")],
             library_dirs=[str(ucx / "lib")],  # no rpath: disagg.transport.library picks the UCX at run time
             libraries=["ucp", "ucs", "dl"],
-            define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
-            extra_compile_args=["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
-            py_limited_api=True,
-            optional=True,  # with no compiler, the ucxx backend serves
-        )
+            **common,
+        ),
+        Extension("disagg.index._ids", sources=["src/disagg/index/ids.c"], **common),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

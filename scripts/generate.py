@@ -29,7 +29,7 @@ def show(name, value):
         return "required"
     if name in ("cache_size", "message_size", "staging_size"):
         return f"`{format_size(value).replace(' ', '')}`"
-    if name.endswith("_timeout"):
+    if name.endswith(("_timeout", "_interval", "_wait")):
         return f"`{value:g}s`"
     text = f"[{', '.join(value)}]" if isinstance(value, tuple) else str(value)
     return "unset" if value in (None, (), {}) else f"`{text.lower() if isinstance(value, bool) else text}`"

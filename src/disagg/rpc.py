@@ -32,6 +32,7 @@ class Network:
         milliseconds = max(400, min(int(patience * 1e3), 2**30))
         self._options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ("grpc.enable_channelz", 0),  # it costs every call, and nothing reads it
             ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
             ("grpc.enable_http_proxy", 0),  # a proxy in the environment is for the model hub, not for the cluster
             ("grpc.initial_reconnect_backoff_ms", 100),

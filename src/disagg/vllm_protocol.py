@@ -38,6 +38,7 @@ class Settings(Section):
     transfer: TransferConfig = TransferConfig()
     security: SecurityConfig = SecurityConfig()
     weights: str | None = None
+    events: tuple[str, str, str] | None = None  # endpoints for its KV events, their replay and /kv_recover
     capacity: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
 

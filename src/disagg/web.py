@@ -1,4 +1,4 @@
-"""What the HTTP servers here have in common: an API key, and a life that the caller controls."""
+"""What the HTTP servers here have in common: an API key, a limit on bodies, and a life that the caller controls."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,11 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from disagg.errors import RequestError
 
 _REFUSAL = {"message": "Send the API key, as `Authorization: Bearer KEY`.", "type": "invalid_request_error"}
 
@@ -28,6 +31,19 @@ class KeyGuard:
                 body = {"error": _REFUSAL | {"param": None, "code": "invalid_api_key"}}
                 app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    pieces, size = [], int(request.headers.get("content-length", 0))
+    if size <= limit:
+        size = 0
+        async for piece in request.stream():
+            pieces.append(piece)
+            if (size := size + len(piece)) > limit:
+                break
+    if size > limit:
+        raise RequestError(f"The body is over the limit of {limit} bytes.")
+    return b"".join(pieces)
 
 
 class _Server(uvicorn.Server):

@@ -83,7 +83,7 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
     assert status["handoffs"] == {"validated": 16, "refused": {}}
     assert with_torch == {worker["pid"] for worker in workers.values()}
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert len(set(children)) == 6 + 2 * (family == "kimi")
+    assert len(set(children)) == 7 + 3 * (family == "kimi")
     assert not any(map(is_running, children))
     assert not footprint.segments_left({child.pid for child in children}, files)
 

@@ -1,24 +1,17 @@
 """The reachable-blocks vectors, against the product's own code."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.vectors import cases
+from support.vectors import of_kind
 
 from disagg.contract.reachable import Reach, alignment, longest_hit
-
-
-def of_kind(kind):
-    return pytest.mark.parametrize(
-        "case", [c for c in cases("reachable-blocks") if c["kind"] == kind], ids=lambda c: c["id"]
-    )
 
 
 def reach(group):
     return Reach(group["block"], group.get("window"), group["type"] == "state", group["eagle"])
 
 
-@of_kind("hit")
+@of_kind("reachable-blocks", "hit")
 def test_hit(case):
     groups, present = list(map(reach, case["input"]["groups"])), case["input"]["present"]
     length = longest_hit(groups, case["input"]["max_tokens"], lambda g, i: present[g][i : i + 1] == "1")

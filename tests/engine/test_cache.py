@@ -10,7 +10,6 @@ from disagg.cache.sizing import length_limit, size_layout
 from disagg.cache.storage import Storage
 from disagg.cache.table import Table
 from disagg.config.schema import PoolConfig
-from disagg.contract.tokens import root_hash
 
 STATE = Group("state", [2], [TensorSpec("state", "float32", {"k": 4})], 2, kind="state")
 HYBRID = layout(attention(blocks=6, dtype="float32"), STATE)
@@ -18,7 +17,7 @@ TOKENS = list(range(40))
 
 
 def pinned(cut=20):
-    cache, table = PagedCache(HYBRID, 8, Storage(HYBRID), prefixes=False), Table(root_hash())
+    cache, table = PagedCache(HYBRID, 8, Storage(HYBRID), prefixes=False), Table()
     assert cache.claim(table, 0, 24)
     return cache, table, BlockPin(cache, Slice.of(HYBRID, TOKENS, table.blocks, cut=cut), table.root, TOKENS)
 
@@ -62,7 +61,7 @@ def test_a_pin_notices_state_that_has_moved_past_the_cut():
 
 
 def test_a_claim_takes_everything_or_nothing():
-    cache, tables = PagedCache(HYBRID, 8, Storage(HYBRID)), [Table(root_hash()) for _ in range(3)]
+    cache, tables = PagedCache(HYBRID, 8, Storage(HYBRID)), [Table() for _ in range(3)]
     assert [cache.claim(table, 0, stop) for table, stop in zip(tables, (32, 24, 8), strict=True)] == [True, False, True]
     assert not cache.claim(tables[1], 0, 8), "a block is free, but no slot"
     assert [len(table.held("full")) for table in tables] == [4, 0, 1]
@@ -76,7 +75,7 @@ def test_a_pool_fits_its_size_and_holds_a_sequence_of_its_limit(size, chunk):
     pool = PoolConfig(cache_size=size, block_size=8, chunk_tokens=chunk, max_requests=2)
     sized = size_layout(layout(attention(), attention("window", [3], window=20), STATE), pool, "prefill")
     assert sum(group.blocks * sized.block_bytes(group) for group in sized.groups) <= size
-    cache, table, cut = PagedCache(sized, 8, Storage(sized)), Table(root_hash()), length_limit(sized, pool, 300)
+    cache, table, cut = PagedCache(sized, 8, Storage(sized)), Table(), length_limit(sized, pool, 300)
     assert cache.claim(table, cut, cut)
     for start in range(0, cut, chunk):
         assert cache.claim(table, start, min(cut, start + chunk))

@@ -9,7 +9,6 @@ from support.pools import attention, layout, recurrent
 from disagg.cache.paged import PagedCache
 from disagg.cache.table import Table
 from disagg.config.schema import DecodeConfig
-from disagg.contract.tokens import root_hash
 from disagg.engine.scheduler import Phase, Request, Scheduler
 
 SIZE = 4
@@ -52,7 +51,7 @@ class World:
                 assert cells[ids[token // SIZE]][token % SIZE] == (table.root, tokens[: token + 1])
 
     def add(self, tokens, remote=False, salt="", new=1):
-        self.scheduler.add(request := Request(list(tokens), Table(root_hash(salt)), remote, len(tokens) + new))
+        self.scheduler.add(request := Request(list(tokens), Table(salt), remote, len(tokens) + new))
         return request
 
     def land(self, request, succeeds=True):

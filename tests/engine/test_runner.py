@@ -14,7 +14,6 @@ from disagg.cache.storage import Storage
 from disagg.cache.table import Table
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ModelConfig, PoolConfig
-from disagg.contract.tokens import root_hash
 from disagg.engine.model import Model
 from disagg.engine.probe import plan_cache
 from disagg.engine.random_model import ARCHITECTURES
@@ -35,7 +34,7 @@ def test_a_ragged_batch_on_a_poisoned_pool_equals_generate(random_model, archite
     cache = PagedCache(storage.layout, 8, storage)
     runner, prompts = Runner(Model.load(source), storage), [prompt_of(length) for length in (1, 16, 39, 70)]
     expected = [generate(folder, prompt, 12) for prompt in prompts]
-    sequences = [(Table(root_hash()), list(prompt)) for prompt in prompts]
+    sequences = [(Table(), list(prompt)) for prompt in prompts]
 
     def step(rows, length):
         assert all(cache.claim(table, table.computed, table.computed + length) for table, _ in rows)

@@ -6,7 +6,6 @@ from disagg.cache.paged import PagedCache
 from disagg.cache.storage import Storage
 from disagg.cache.table import Table
 from disagg.config.schema import DecodeConfig
-from disagg.contract.tokens import root_hash
 from disagg.engine.scheduler import Phase, Request, Scheduler
 
 
@@ -14,7 +13,7 @@ def scheduler_of(blocks, *prompts, **config):
     storage = Storage(layout(attention(blocks=blocks, block_size=4)))
     cache = PagedCache(storage.layout, 4, storage, prefixes=False)
     scheduler = Scheduler(cache, DecodeConfig(**{"chunk_tokens": 5} | config))
-    scheduler.requests += [Request([0] * length, Table(root_hash()), remote, 32) for length, remote in prompts]
+    scheduler.requests += [Request([0] * length, Table(), remote, 32) for length, remote in prompts]
     return cache, scheduler, list(scheduler.requests)
 
 

@@ -5,9 +5,10 @@ from support.pools import attention, layout
 
 from disagg import ConfigError, wire
 from disagg.config.schema import RoutingConfig
-from disagg.coordinator.registry import Registry
-from disagg.coordinator.router import Router
+from disagg.coordinator.registry import PARTNERS, Registry
+from disagg.coordinator.router import Hits, Router
 from disagg.errors import RequestError, UnavailableError
+from disagg.index.prefixes import Match
 from disagg.v1 import coordinator_pb2 as pb
 
 
@@ -42,7 +43,7 @@ def names(pairings):
 
 def test_a_burst_evens_out_the_load_before_any_heartbeat():
     registry = cluster(p0={"queued_tokens": 396}, p1={}, d0={}, d1={"requests": 2})
-    assert names(pairs(registry, 8)) == {"p0": 2, "p1": 6, "d0": 5, "d1": 3}
+    assert names(pairs(registry, 8, policy="least_loaded")) == {"p0": 2, "p1": 6, "d0": 5, "d1": 3}
 
 
 def test_round_robin_ignores_load():
@@ -92,3 +93,31 @@ def test_an_id_can_be_taken_over_only_from_a_lost_worker():
     registry.lose(registry.members["p0"])
     join(registry, "p0", incarnation="second")
     assert pairs(registry)[0].prefill.incarnation == "second"
+
+
+def test_kv_aware_weighs_cached_tokens_against_load():
+    def picked(queued, requests):
+        registry = cluster(p0={}, p1={"queued_tokens": queued}, d0={}, d1={"requests": requests})
+        matches = [Match(96, 1 << registry.members["p1"].row | 1 << registry.members["d1"].row)]
+        return names(
+            [Router(registry, RoutingConfig(), str).pair(pb.PairRequest(prompt_tokens=100), Hits(matches, matches))]
+        )
+
+    assert picked(queued=1000, requests=1) == {"p1": 1, "d1": 1}
+    assert picked(queued=2000, requests=2) == {"p0": 1, "d0": 1}
+
+
+def test_in_a_large_cluster_every_worker_has_partners_but_not_all():
+    registry = cluster(**{f"{role}{index}": {} for index in range(150) for role in "pd"})
+    counts = [len(member.partners) for member in registry.members.values()]
+    assert min(counts) >= PARTNERS
+    assert sum(counts) < 2 * 150 * 150
+    assert len(names(pairs(registry, 300))) == 300
+
+
+def test_a_begun_answer_keeps_to_its_weights_and_outgrows_prefill_quietly():
+    router = Router(cluster(p0={"max_tokens": 64}, d0={}), RoutingConfig(), str)
+    pairing = router.pair(pb.PairRequest(prompt_tokens=100, resumed=True, weights="weights"))
+    assert not (pairing.HasField("prefill") or pairing.HasField("fallback"))  # noqa: PT018
+    with pytest.raises(UnavailableError, match="has the weights"):
+        router.pair(pb.PairRequest(prompt_tokens=100, resumed=True, weights="older"))

@@ -10,7 +10,6 @@ from disagg.cache.pin import BlockPin
 from disagg.cache.table import Table
 from disagg.config.schema import DecodeConfig
 from disagg.contract.states import State
-from disagg.contract.tokens import root_hash
 from disagg.engine.scheduler import Phase, Request, Scheduler
 from disagg.transfer.handoff import blame
 from disagg.transfer.link import PROTOCOL, Link
@@ -156,7 +155,7 @@ class Prefill(Worker):
             self.jobs.remove(job)
             call.send(1, lambda: answer(error))
 
-        self.jobs.append(job := Job(request, call, Table(root_hash())))
+        self.jobs.append(job := Job(request, call, Table()))
         job.reply, call.on_closed[1] = (
             reply,
             lambda: job in self.jobs and (job.send.cancel if job.send else reply)(None),
@@ -227,7 +226,7 @@ class Decode(Worker):
     def generate(self, job, call, answer):
         tokens, remote = list(job.tokens), job.pairing.HasField("prefill")
         length = len(tokens) + job.sampling.max_tokens
-        request = Generation(tokens, Table(root_hash()), remote, length, job=job, call=call, answer=answer)
+        request = Generation(tokens, Table(), remote, length, job=job, call=call, answer=answer)
         if job.pairing.decode.incarnation != self.peer.incarnation:
             self._reply(request, failure=wire.encode_failure(PeerLostError("it has restarted")))
         else:

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ class Stamp(NamedTuple):
 class Blocks:
     """A published block is final, and may have many holders. With none it stays cached until its room is needed."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, on_evict: Callable[[bytes], None] = lambda _: None) -> None:
+        self.count, self._on_evict = count, on_evict
         self.generations = [0] * count  # rises each time a block loses its last holder
         self.stamps: list[Stamp | None] = [None] * count
         self.published: dict[bytes, int] = {}  # by content
@@ -65,11 +65,12 @@ class Blocks:
         self._cached.pop(block, None)
         self._holders[block] += 1
 
-    def stamp(self, block: int, stamp: Stamp, *, final: bool = False) -> None:
-        """A `final` block is published, unless another with the same content is."""
+    def stamp(self, block: int, stamp: Stamp, *, final: bool = False) -> bool:
+        """A `final` block is published, unless another with the same content is. Says whether it was."""
         self.stamps[block] = stamp
-        if final:
-            self.published.setdefault(stamp.content, block)
+        if is_new := final and stamp.content not in self.published:
+            self.published[stamp.content] = block
+        return is_new
 
     def give_back(self, blocks: Sequence[int]) -> list[int]:
         """Returns those that have become free. A prefix's end is evicted before its start."""
@@ -95,6 +96,7 @@ class Blocks:
             del self.published[content], self._cached[block]
             self.stamps[block] = None
             self._mark([block], free=True)
+            self._on_evict(content)
 
     def audit(self, held: Iterable[int]) -> None:
         """Raise unless every block is free, cached or in `held`, and only published ones are in it twice."""

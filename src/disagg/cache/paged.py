@@ -5,6 +5,8 @@ for it, and is not written again. Recurrent state changes with every token, so i
 of a slot, taken at block edges.
 """
 
+import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -24,12 +26,20 @@ class Contents(Protocol):
         """Give slot `target` the state that `source` had after `position` tokens."""
 
 
+class Watcher(Protocol):
+    def stored(self, group: str, table: Table, tokens: Sequence[int], ordinals: range) -> None:
+        """These whole blocks of a request, or the checkpoints at their ends, have been published."""
+
+    def evicted(self, group: str, content: bytes) -> None: ...
+
+
 class PagedCache:
     """Not thread-safe: one thread claims and releases, and never blocks that a step or a handoff is using."""
 
     def __init__(self, layout: Layout, block_size: int, contents: Contents, *, prefixes: bool = True) -> None:
         self.layout, self.block_size, self._contents, self._prefixes = layout, block_size, contents, prefixes
-        self.blocks = {group.name: Blocks(group.blocks) for group in layout.groups}
+        self.blocks = {g.name: Blocks(g.blocks, functools.partial(self._evicted, g.name)) for g in layout.groups}
+        self.watcher: Watcher | None = None
         self._states = [group.name for group in layout.groups if group.is_state]
 
     def admit(self, table: Table, tokens: Sequence[int], cut: int, stop: int, *, receiving: bool = False) -> bool:
@@ -84,10 +94,12 @@ class PagedCache:
                 blocks.stamp(ids[0], stamps[max(stamps)])
                 continue
             whole_from = group.window_start(table.received)  # a handoff may fill its oldest block only in part
+            published = []
             for ordinal, stamp in stamps.items():
-                if ids[ordinal] != NO_BLOCK:
-                    final = self._prefixes and not stamp.position % size and ordinal * size >= whole_from
-                    blocks.stamp(ids[ordinal], stamp, final=final)
+                final = self._prefixes and not stamp.position % size and ordinal * size >= whole_from
+                if ids[ordinal] != NO_BLOCK and blocks.stamp(ids[ordinal], stamp, final=final):
+                    published.append(ordinal)
+            self._stored(group.name, table, tokens, published)
             behind = slice(group.first_ordinal(before), group.first_ordinal(computed))
             self._give_back(group.name, ids[behind])
             ids[behind] = [NO_BLOCK] * len(ids[behind])
@@ -138,6 +150,16 @@ class PagedCache:
                 self._contents.copy_state(name, table.blocks[name][0], slot := pool.take(1)[0], position)
                 pool.stamp(slot, stamp, final=True)
                 pool.give_back([slot])
+                self._stored(name, table, tokens, [position // self.block_size - 1])
+
+    def _stored(self, group: str, table: Table, tokens: Sequence[int], ordinals: list[int]) -> None:
+        for _, run in itertools.groupby(enumerate(ordinals), lambda pair: pair[1] - pair[0]):
+            if self.watcher:
+                self.watcher.stored(group, table, tokens, range((pairs := list(run))[0][1], pairs[-1][1] + 1))
+
+    def _evicted(self, group: str, content: bytes) -> None:
+        if self.watcher:
+            self.watcher.evicted(group, content)
 
     def _give_back(self, group: str, ids: list[int]) -> None:
         if freed := self.blocks[group].give_back([block for block in ids if block != NO_BLOCK]):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from disagg.cache.blocks import Stamp
-from disagg.contract.tokens import block_hashes, chain_hash
+from disagg.contract.tokens import block_hashes, chain_hash, root_hash
 
 NO_BLOCK = -1
 
@@ -13,13 +13,18 @@ NO_BLOCK = -1
 class Table:
     """Its blocks, by group and ordinal. A state group's only entry is the slot."""
 
-    root: bytes  # the hash that its tokens' chain starts from
+    salt: str = ""
     blocks: dict[str, list[int]] = field(default_factory=dict)
     computed: int = 0
     reused: int = 0  # tokens found in the prefix cache
     received: int = 0  # the cut of the handoff that filled it
     marks: tuple[int, ...] = (0,)  # where its prompt's state is worth a checkpoint
     hashes: list[bytes] = field(default_factory=list)  # chained, for whole blocks; they outlast the blocks
+
+    @property
+    def root(self) -> bytes:
+        """The hash that its tokens' chain starts from."""
+        return root_hash(self.salt)
 
     def held(self, group: str) -> list[int]:
         return [block for block in self.blocks.get(group, ()) if block != NO_BLOCK]

@@ -1,7 +1,6 @@
 """`disagg bench`."""
 
 import dataclasses
-import importlib.util
 import os
 import socket
 from pathlib import Path
@@ -11,13 +10,11 @@ from disagg.bench.ends import End, Line
 from disagg.bench.race import race
 from disagg.bench.workload import Placement, Workload
 from disagg.checkpoint import Checkpoint
-from disagg.cli.output import console, print_json, print_table
+from disagg.cli.output import check_plot, console, print_json, print_table
 from disagg.config.schema import Config, TransferConfig
 from disagg.config.values import format_size
 from disagg.errors import ConfigError
 from disagg.transport.fabric import Fabric
-
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def choose_workload(config: Config, shape: str, tokens: int, device: str, placement: Placement) -> Workload:
@@ -47,10 +44,7 @@ def run_bench(
     plot: Path | None,
     as_json: bool,
 ) -> bool:
-    if plot and (plot.suffix.lower() not in _PICTURES or not plot.parent.is_dir()):
-        raise ConfigError(f"--plot: {plot} must be in a folder that exists, and end in {' or '.join(_PICTURES)}.")
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib, which disagg's `bench` extra has.")
+    check_plot(plot)
     if peers and (busy or config.transfer.path == "rdma"):
         raise ConfigError("--peers cannot go with --busy or with RDMA, where the others would not run on equal terms.")
     if busy and len(os.sched_getaffinity(0)) < 2:

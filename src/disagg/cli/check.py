@@ -43,7 +43,7 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
 
     if as_json:
         resolved = config.model_dump(mode="json")
-        for section, secret in (("gateway", "api_key"), ("security", "token")):
+        for section, secret in (("gateway", "api_key"), ("index", "api_key"), ("security", "token")):
             resolved[section][secret] = resolved[section][secret] and "(hidden)"
         print_json(resolved)
         return

@@ -43,7 +43,8 @@ class Backoff:
 def on_free_ports(loaded: Loaded, changes: Mapping[str, object]) -> Loaded:
     """For `disagg verify`, so that it can run beside a cluster that is serving the same config."""
     ports = {f"{section}.address": any_port(getattr(loaded.config, section).address) for section in SECTIONS}
-    return loaded.override({**ports, **{f"{role}.advertise": None for role in ROLES}, **changes}, "disagg verify")
+    unset = {f"{role}.{key}": None for role in ROLES for key in ("advertise", "events")}
+    return loaded.override({**ports, **unset, **changes}, "disagg verify")
 
 
 @contextlib.contextmanager
@@ -138,6 +139,7 @@ class Cluster:
         for key in filter(lambda key: getattr(pool, key), ("address", "advertise")):
             host, port = split_address(getattr(pool, key))
             own[key] = join_address(host, port and port + int(index))
+        own["events"] = pool.events.model_copy(update={key: port and port + int(index) for key, port in pool.events})
         config = self.config.model_copy(update={section: pool.model_copy(update=own)})
         return self._loaded.model_copy(update={"config": config})
 

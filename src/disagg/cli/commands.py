@@ -216,6 +216,34 @@ def tune(
             run_tune(loaded.config, config, workload, peer, repeats, write, as_json)
 
 
+class Policy(enum.StrEnum):
+    kv_aware = "kv_aware"
+    least_loaded = "least_loaded"
+    round_robin = "round_robin"
+
+
+@app.command()
+def simulate(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="Requests in Mooncake's format, one on each line.")],
+    prefill_workers: Annotated[int, typer.Option(min=1, max=16384)] = 8,
+    cache_tokens: Annotated[int, typer.Option(min=1, help="In each worker.")] = 1_024_000,
+    policy: Annotated[Policy, typer.Option(case_sensitive=False)] = Policy.kv_aware,
+    block_size: Annotated[int, typer.Option(min=1, max=2**20, help="Tokens for each of the trace's hash_ids.")] = 512,
+    tokens_per_second: Annotated[float, typer.Option(min=1, max=1e9, help="How fast a worker prefills.")] = 10_000,
+    overhead_ms: Annotated[float, typer.Option(min=0, max=1e6, help="Added to each prompt's time.")] = 20,
+    max_queued: Annotated[int, typer.Option(min=0, max=2**24, help="Requests that may wait in one worker.")] = 1024,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the result, as PNG, SVG or PDF.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a trace through the router and the index, to size a prefill pool."""
+    from disagg.cli.simulate import run_simulate
+    from disagg.coordinator.simulation import Cluster
+
+    costs = tokens_per_second, overhead_ms / 1e3, 1 + max_queued
+    with _configured(None):
+        run_simulate(trace, Cluster(prefill_workers, cache_tokens, policy.value, block_size, *costs), plot, as_json)
+
+
 @app.command("bench-end", hidden=True)
 def bench_end() -> None:
     from disagg.cli.bench import serve_end
@@ -273,6 +301,34 @@ def gateway_process(
     flags = {"coordinator": ("coordinator.address", coordinator), "address": ("gateway.address", address)}
     with _configured(config, launched=launched, **flags) as loaded:
         run_gateway(loaded.config, launched)
+
+
+@app.command("indexer", rich_help_panel=_ALONE)
+def indexer_process(
+    config: ConfigFile = None,
+    address: Listen = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Overrides the port of index.address.")] = None,
+    block_size: Annotated[int | None, typer.Option(help="Overrides index.block_size.")] = None,
+    engines: Annotated[str | None, typer.Option(metavar="FILE", help="A watched list of engines to follow.")] = None,
+    dns: Annotated[str | None, typer.Option(metavar="NAME", help="Follow an engine at each of its addresses.")] = None,
+    model_name: Annotated[str | None, typer.Option(help="What queries call those engines' model.")] = None,
+    dp_size: Annotated[int | None, typer.Option(help="Their data-parallel ranks, each at port + rank.")] = None,
+    events_port: Annotated[int | None, typer.Option(help="Where they publish. By default 5557.")] = None,
+    replay_port: Annotated[int | None, typer.Option(help="Where they replay.")] = None,
+    recover_port: Annotated[int | None, typer.Option(help="Where they serve /kv_recover.")] = None,
+) -> None:
+    """Run a standalone index of the prefixes that vLLM, SGLang and disagg workers have cached."""
+    from disagg.cli.process import run_indexer
+    from disagg.config.values import host_of, join_address
+
+    given = {"address": address, "block_size": block_size, "engines": engines, "dns": dns, "model_name": model_name}
+    given |= {"dp_size": dp_size, "events_port": events_port, "replay_port": replay_port, "recover_port": recover_port}
+    flags = {name.replace("_", "-"): (f"index.{name}", value) for name, value in given.items()}
+    with _configured(config, launched=False, **flags) as loaded:
+        if port is not None:
+            moved = join_address(host_of(loaded.config.index.address), port)
+            loaded = loaded.override({"index.address": moved}, "--port")
+        run_indexer(loaded.config)
 
 
 @app.command("rank", hidden=True)

@@ -1,11 +1,17 @@
 """How commands print: results to stdout, progress to stderr, and never with names read as markup."""
 
+import importlib.util
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from disagg.errors import ConfigError
+
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 def console(*, progress: bool = False) -> Console:
@@ -30,3 +36,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def check_plot(path: Path | None) -> None:
+    """Before the work, rather than after it."""
+    if path and (path.suffix.lower() not in _PICTURES or not path.parent.is_dir()):
+        raise ConfigError(f"--plot: {path} must be in a folder that exists, and end in {' or '.join(_PICTURES)}.")
+    if path and not importlib.util.find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib, which disagg's `bench` extra has.")

@@ -26,8 +26,8 @@ def check_ports(config: Config, sections: Iterable[str]) -> None:
     rpc.Network.of(config)
     for name in sections:
         section, guard = getattr(config, name), None
-        if name == "gateway":
-            guard = "gateway.api_key", config.gateway.key
+        if name in ("gateway", "index"):
+            guard = f"{name}.api_key", section.key
         elif getattr(section, "engine", None) == "vllm":  # whose HTTP API knows nothing of our certificates
             guard = "security.token", config.security.secret
             arguments = " ".join(section.vllm_args)

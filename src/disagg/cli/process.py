@@ -7,6 +7,7 @@ stdout for the launcher to show once. It stops when stdin closes, so it cannot o
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import os
 import signal
@@ -14,6 +15,8 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
+
+import uvloop
 
 from disagg.addresses import bind
 from disagg.cli.ports import check_ports
@@ -25,7 +28,8 @@ def run_coordinator(config: Config, launched: bool) -> None:
     check_ports(config, ["coordinator"])
     from disagg.coordinator.server import serve_coordinator
 
-    asyncio.run(_until_signalled(lambda _: serve_coordinator(config), drains=False))
+    gc.set_threshold(50_000)  # a large cluster's records would otherwise be searched for cycles several times a second
+    uvloop.run(_until_signalled(lambda _: serve_coordinator(config), drains=False))
 
 
 def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> None:
@@ -52,6 +56,14 @@ def run_gateway(config: Config, launched: bool) -> None:
     from disagg.gateway.server import serve_gateway
 
     asyncio.run(_until_signalled(functools.partial(serve_gateway, config)))
+
+
+def run_indexer(config: Config) -> None:
+    _prepare("indexer", False)
+    check_ports(config, ["index"])
+    from disagg.index.server import serve_indexer
+
+    uvloop.run(_until_signalled(lambda _: serve_indexer(config), drains=False))
 
 
 def _prepare(name: str, launched: bool) -> None:

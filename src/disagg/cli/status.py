@@ -98,5 +98,7 @@ def _view(status: dict[str, Any]) -> RenderableType:
         f"{pair['prefill']} and {pair['decode']} cannot pair: {pair['reason']}." for pair in status["incompatible"]
     ]
     lines += [f"{pair['decode']} cannot reach {pair['prefill']}: {pair['reason']}" for pair in status["unreachable"]]
+    doubted = (worker for worker in status["workers"] if worker["index"] in ("degraded", "misconfigured"))
+    lines += [f"{worker['id']} is routed by load, as its index is {worker['index']}." for worker in doubted]
     lines += ["No request can be served."] * (not status["can_serve"])
     return Group(workers, *moving, Text("\n".join(lines)))

@@ -20,6 +20,8 @@ from disagg.cli.status import fetch_status
 from disagg.config.schema import LONGEST_MATCH, Config, Role
 from disagg.config.values import any_port, gpu_index, host_of, join_address
 from disagg.errors import ConfigError, SettingError, UnavailableError
+from disagg.index.publisher import Publisher
+from disagg.index.sockets import Endpoints
 from disagg.v1.worker_pb2 import DrainRequest
 from disagg.v1.worker_pb2_grpc import ConnectorStub
 from disagg.vllm_protocol import Settings, api_key, check_version, connector_config
@@ -37,8 +39,10 @@ def check_installed(role: Role) -> None:
         raise SettingError(f"{role}.engine", str(error)) from None
 
 
-def command_for(config: Config, role: Role, name: str | None, port: int) -> tuple[list[str], dict[str, str]]:
-    """The arguments of `vllm`, and what to add to its environment."""
+def command_for(
+    config: Config, role: Role, name: str | None, port: int, events: tuple[str, Endpoints] | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments of `vllm`, and what to add to its environment. `events` are where it publishes, and their relay."""
     pool, host = config.pool(role), host_of(config.pool(role).address)
     devices, nics = pool.share()
     settings = Settings(
@@ -52,6 +56,7 @@ def command_for(config: Config, role: Role, name: str | None, port: int) -> tupl
         transfer=config.transfer,
         security=config.security.model_copy(update={"token": None}),  # anyone can read a command line
         capacity=pool.capacity,
+        events=events and (events[1].events, str(events[1].replay), str(events[1].recover)),
     )
     options = {
         "host": host,
@@ -66,6 +71,10 @@ def command_for(config: Config, role: Role, name: str | None, port: int) -> tupl
         "max-num-batched-tokens": max(pool.chunk_tokens, pool.max_requests * (1 + pool.drafts)),
         "kv-transfer-config": json.dumps(connector_config(role, config.transfer.on_failure, settings)),
     }
+    if events and pool.prefix_cache:
+        options["kv-events-config"] = json.dumps(
+            {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": events[0]}
+        )
     if pool.drafts and (speculative := config.decode.speculative):
         lookup = {"prompt_lookup_min": speculative.min_match, "prompt_lookup_max": LONGEST_MATCH}
         options["speculative-config"] = json.dumps({"method": "ngram", "num_speculative_tokens": pool.drafts, **lookup})
@@ -94,7 +103,18 @@ async def serve_vllm(config: Config, role: Role, name: str | None, leave: asynci
     check_installed(role)
     with bind(any_port(config.pool(role).address), f"{role}.address") as free:
         port = free.getsockname()[1]
-    arguments, environment = command_for(config, role, name := name or f"{role}-{secrets.token_hex(3)}", port)
+    name = name or f"{role}-{secrets.token_hex(3)}"
+    # vLLM's own publisher would listen on every interface, unguarded, and has no /kv_recover.
+    with (
+        contextlib.closing(Publisher(config.pool(role), role, config.security.secret)) as publisher,
+        publisher.relaying() as inlet,
+    ):
+        await _run(config, name, leave, *command_for(config, role, name, port, (inlet, publisher.endpoints)))
+
+
+async def _run(
+    config: Config, name: str, leave: asyncio.Event, arguments: list[str], environment: dict[str, str]
+) -> None:
     server = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments, "--disable-uvicorn-access-log"),
         stdin=asyncio.subprocess.DEVNULL,

@@ -14,6 +14,7 @@ from disagg.config.values import (
     Device,
     Duration,
     OneOrMore,
+    Port,
     Secret,
     Size,
     UcxSettings,
@@ -73,6 +74,15 @@ class GatewayConfig(Section):
         return self.api_key or _from_environment("DISAGG_API_KEY")
 
 
+class EventsConfig(Section):
+    port: Port = 0
+    """Where a worker publishes its [KV events](routing.md). Port 0 is any free one; from another, `up` counts up."""
+    replay_port: Port = 0
+    """Where it replays them."""
+    recover_port: Port = 0
+    """Where it serves `/kv_recover`."""
+
+
 class PoolConfig(Section):
     workers: Annotated[Count, Field(ge=1, le=1024)] = 1
     """How many `disagg up` starts, and the gateway's `/health` waits for."""
@@ -104,6 +114,7 @@ class PoolConfig(Section):
     """Where a worker listens. Port 0 is any free one; from another, `disagg up` counts up."""
     advertise: Advertised | None = None
     """Where others reach a worker, if not at `address`: a host, or a host and the port that is forwarded to it."""
+    events: EventsConfig = EventsConfig()
 
     def placement(self, rank: int) -> tuple[str, str | None]:
         """The device and the NIC of a rank, counted through the pool's workers."""
@@ -187,9 +198,59 @@ class TransferConfig(Section):
 
 class RoutingConfig(Section):
     policy: Annotated[Literal["kv_aware", "least_loaded", "round_robin"], AnyCase] = "kv_aware"
-    """How workers are picked. With no index of cached prefixes, `kv_aware` ranks by load as `least_loaded` does."""
+    """How workers are picked. `kv_aware` [weighs cached prefixes against load](routing.md)."""
     local_prefill_tokens: Annotated[Count, Field(ge=0)] = 0
-    """A prompt of at most this many tokens is computed by its decode worker, with no handoff."""
+    """Decode computes a prompt itself if it has at most this many tokens, less those that `kv_aware` finds cached."""
+
+
+class EngineConfig(Section):
+    """What `disagg indexer` takes a discovered engine to be, unless its entry in the list says otherwise."""
+
+    block_size: Annotated[Count, Field(ge=1, le=2**20)] = 16
+    """Tokens in an engine's block, unless its registration says."""
+    model_name: str = "default"
+    """What queries call the discovered engines' model."""
+    routing_group: str = "default"
+    """And their routing group."""
+    dp_size: Annotated[Count, Field(ge=1, le=1024)] = 1
+    """Data-parallel ranks in a discovered engine. Rank `r` adds `r` to each of the next three ports."""
+    events_port: Port = 5557
+    """Where it publishes."""
+    replay_port: Port | None = None
+    """Where it replays, if it does."""
+    recover_port: Port | None = None
+    """Where it serves `/kv_recover`, if it does."""
+    guarded: bool = False
+    """Whether it is a disagg worker whose events need `security.token`."""
+
+
+class IndexConfig(EngineConfig):
+    address: Address = "127.0.0.1:8090"
+    """Where `disagg indexer` listens."""
+    api_key: Secret | None = Field(default=None, repr=False)
+    """As `gateway.api_key`, for the indexer."""
+    engines: Annotated[str, Field(min_length=1)] | None = None
+    """A watched file that lists engines to follow."""
+    dns: Annotated[str, Field(min_length=1)] | None = None
+    """A name each of whose addresses is an engine to follow."""
+    discovery_interval: Duration = 2.0
+    """How often both are read."""
+    recovery_timeout: Duration = 120.0
+    """For one replay or download. This and the rest hold for the coordinator's index too."""
+    connect_timeout: Duration = 5.0
+    """For a download to connect, and for each message of a replay."""
+    downloads: Annotated[Count, Field(ge=1)] = 8
+    """The most at once."""
+    tries: Annotated[Count, Field(ge=1, le=20)] = 3
+    """For each gap."""
+    retry_wait: Duration = 2.0
+    """Before the second try. It doubles for each later one."""
+    resync_interval: Duration = 30.0
+    """How often a degraded rank is asked for all that it holds."""
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key or _from_environment("DISAGG_API_KEY")
 
 
 class RecoveryConfig(Section):
@@ -255,6 +316,7 @@ class Config(Section):
     decode: DecodeConfig = DecodeConfig()
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
+    index: IndexConfig = IndexConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     security: SecurityConfig = SecurityConfig()
     store: StoreConfig = StoreConfig()

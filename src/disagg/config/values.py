@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE | re.ASCII)
 _BYTES = {"": 1, "b": 1} | {
@@ -123,6 +123,7 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Address = Annotated[str, BeforeValidator(str), AfterValidator(lambda address: join_address(*split_address(address)))]
 Count = Annotated[int, BeforeValidator(_count)]
+Port = Annotated[Count, Field(ge=0, le=65535)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Advertised = Annotated[str, AfterValidator(lambda address: join_address(*split_advertised(address)))]
 Device = Annotated[str, BeforeValidator(_device)]

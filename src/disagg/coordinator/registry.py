@@ -7,11 +7,15 @@ cluster a worker is matched with `PARTNERS` of the other pool, and with more onl
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from disagg import wire
 from disagg.contract.route import Route
+from disagg.coordinator.table import Table
 from disagg.errors import ConfigError, ContractError, DisaggError
 from disagg.v1 import contract_pb2
 from disagg.v1 import coordinator_pb2 as pb
@@ -27,9 +31,16 @@ class Member:
     layout: bytes  # serialized, so that equal ones share their routes
     load: pb.Load = field(default_factory=pb.Load)
     ready: bool = False
-    picked_at: int = 0  # the number of the last pairing that it was in
+    row: int = -1  # in the table, while it is ready
     pairs: dict["Member", "Pair"] = field(default_factory=dict, repr=False)
     partners: dict["Member", None] = field(default_factory=dict, repr=False)  # of those, the ones that may serve
+    _partner_rows: NDArray[np.intp] | None = None
+
+    @property
+    def partner_rows(self) -> NDArray[np.intp]:
+        if self._partner_rows is None:
+            self._partner_rows = np.array([partner.row for partner in self.partners], np.intp)
+        return self._partner_rows
 
     @property
     def id(self) -> str:
@@ -44,6 +55,11 @@ class Pair:
     failure: DisaggError | None = None  # of the latest probe
     failures: int = 0
 
+    def set_serving(self, serving: bool) -> None:
+        for one, other in ((self.prefill, self.decode), (self.decode, self.prefill)):
+            one.partners.update({other: None}) if serving else one.partners.pop(other, None)
+            one._partner_rows = None
+
 
 @functools.lru_cache(maxsize=256)
 def route_between(source: bytes, destination: bytes) -> Route | ContractError:
@@ -55,7 +71,9 @@ def route_between(source: bytes, destination: bytes) -> Route | ContractError:
 
 class Registry:
     def __init__(self) -> None:
+        self.on_lost: Callable[[Member], None] = lambda _: None
         self.members: dict[str, Member] = {}
+        self.table, self.rows = Table(), dict[int, Member]()
         self.unproven: dict[Pair, None] = {}
         self._ready: dict[int, dict[Member, None]] = {pb.ROLE_PREFILL: {}, pb.ROLE_DECODE: {}}
 
@@ -89,24 +107,29 @@ class Registry:
         member.load = load
         if not member.ready:
             member.ready, self._ready[member.worker.role][member] = True, None
+            member.row = self.table.add(member.worker)
+            self.rows[member.row] = member
             self._match()
+        self.table.update(member.row, member.worker.role, load)
 
     def lose(self, member: Member) -> None:
         if member.ready:
-            del self._ready[member.worker.role][member]
+            del self._ready[member.worker.role][member], self.rows[member.row]
+            self.table.remove(member.row)
+            self.on_lost(member)
             for other, pair in member.pairs.items():
                 del other.pairs[member]
-                other.partners.pop(member, None)
+                pair.set_serving(False)
                 self.unproven.pop(pair, None)
-            member.ready, member.pairs, member.partners = False, {}, {}
+            member.ready, member.pairs = False, {}
             self._match()
 
     def doubt(self, pairing: pb.Pairing) -> None:
         """Its handoff has failed, so later requests keep off that pair until it passes a probe again."""
         prefill, decode = self.find(pairing.prefill), self.find(pairing.decode)
         if prefill and decode and prefill in decode.partners and decode.worker.probes:
-            del prefill.partners[decode], decode.partners[prefill]
             self.unproven[pair := decode.pairs[prefill]] = None
+            pair.set_serving(False)
             pair.probe_at = 0.0
 
     def begin_probes(self, now: float, most: int) -> list[Pair]:
@@ -124,7 +147,7 @@ class Registry:
             pair.probe_at = now + min(_LONGEST_PAUSE, 0.25 * 2 ** min(pair.failures, 8))
         else:
             del self.unproven[pair]
-            pair.prefill.partners[pair.decode] = pair.decode.partners[pair.prefill] = None
+            pair.set_serving(True)
 
     def mismatches(self) -> Iterator[tuple[Member, Member, ContractError]]:
         """The live (prefill, decode) pairs that have no plan, and why."""

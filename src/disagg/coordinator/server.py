@@ -14,6 +14,7 @@ import grpc
 from disagg import rpc, wire
 from disagg.config.schema import Config
 from disagg.contract.validation import validate
+from disagg.coordinator.hints import Hints
 from disagg.coordinator.prober import Prober
 from disagg.coordinator.registry import Member, Registry, route_between
 from disagg.coordinator.router import Router
@@ -26,6 +27,7 @@ from disagg.v1.worker_pb2_grpc import MonitorStub
 log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 1.0  # after which `status` makes do with a worker's last heartbeat
 _RELEARN_SECONDS = 2.0  # within which live workers find a coordinator that has restarted
+_BEATS_PER_SECOND = 100  # from all idle workers together, as far as the stall timeout allows
 _POLL_SECONDS = 0.01
 
 
@@ -35,6 +37,7 @@ class CoordinatorService(service.CoordinatorServicer):
         self._registry = Registry()
         self._router = Router(self._registry, config.routing, lambda: secrets.token_hex(8))
         self.prober = Prober(self._registry, channels, config.transfer.stall_timeout)
+        self.hints = Hints(config, self._registry)
         self._validated = 0
         self._refused = Counter[str]()
 
@@ -46,7 +49,8 @@ class CoordinatorService(service.CoordinatorServicer):
             self._registry.register(request)
         except DisaggError as error:
             return pb.RegisterReply(refusal=str(error))
-        return pb.RegisterReply(heartbeat_interval=min(1.0, self._transfer.stall_timeout / 4))
+        unhurried = max(1.0, len(self._registry.rows) / _BEATS_PER_SECOND)
+        return pb.RegisterReply(heartbeat_interval=min(unhurried, self._transfer.stall_timeout / 4))
 
     async def Heartbeat(self, beats: AsyncIterator[pb.Beat], context: Any) -> pb.HeartbeatReply:
         """A worker is ready for as long as this call lasts: until it hangs up or stays silent for the stall timeout."""
@@ -58,10 +62,12 @@ class CoordinatorService(service.CoordinatorServicer):
                         if (found := self._registry.find(beat.peer)) is None or member not in (None, found):
                             await context.abort(grpc.StatusCode.NOT_FOUND, "this worker is not registered")
                             break
-                        if not found.ready:
-                            log.info("%r is ready", found.id)
+                        member, is_new = found, not found.ready
+                        self._registry.beat(member, beat.load)
+                        if is_new:
+                            log.info("%r is ready", member.id)
                             self.prober.wake()
-                        self._registry.beat(member := found, beat.load)
+                            self.hints.joined(member)
                         silence.reschedule(loop.time() + self._transfer.stall_timeout)
         finally:
             if member is not None:
@@ -78,7 +84,7 @@ class CoordinatorService(service.CoordinatorServicer):
         while not self._router.has_pair(request) and self._expects_pair(request) and time.monotonic() < give_up_at:
             await asyncio.sleep(_POLL_SECONDS)
         try:
-            return pb.PairReply(pairing=self._router.pair(request))
+            return pb.PairReply(pairing=self._router.pair(request, await self.hints.look_up(request)))
         except DisaggError as error:
             return pb.PairReply(failure=wire.encode_failure(error))
 
@@ -104,14 +110,24 @@ class CoordinatorService(service.CoordinatorServicer):
         decoders = [decode for decode in registry.ready(pb.ROLE_DECODE) if not decode.load.draining]
         alone_will_do = bool(decoders) and self._transfer.on_failure == "recompute"
         return pb.StatusReply(
-            workers=[pb.WorkerStatus(worker=m.worker, state=_state_of(m), load=m.load) for m in members],
+            workers=[self._describe(member) for member in members],
             mismatches=[_mismatch(*found) for found in registry.mismatches()],
             unreachable=[_mismatch(p.prefill, p.decode, p.failure) for p in registry.unproven if p.failure],
             probing=sum(pair.failure is None for pair in registry.unproven),
             can_serve=alone_will_do or self._router.has_pair(pb.PairRequest()),
+            hints_missed=self.hints.missed,
             validated=self._validated,
             refused=self._refused,
         )
+
+    def _describe(self, member: Member) -> pb.WorkerStatus:
+        state = "lost" if not member.ready else "draining" if member.load.draining else "ready"
+        status = pb.WorkerStatus(
+            worker=member.worker, state=state, load=member.load, index=self.hints.status_of(member)
+        )
+        if status.worker.HasField("events"):
+            status.worker.events.ClearField("secret")
+        return status
 
     def _expects_pair(self, request: pb.PairRequest) -> bool:
         lost = {self._registry.find(peer) for peer in request.lost}
@@ -127,10 +143,6 @@ class CoordinatorService(service.CoordinatorServicer):
         return True
 
 
-def _state_of(member: Member) -> str:
-    return "lost" if not member.ready else "draining" if member.load.draining else "ready"
-
-
 def _mismatch(prefill: Member, decode: Member, error: DisaggError) -> pb.Mismatch:
     return pb.Mismatch(prefill=prefill.id, decode=decode.id, failure=wire.encode_failure(error))
 
@@ -144,7 +156,9 @@ async def serve_coordinator(config: Config) -> None:
     await rpc.start(server, "disagg.v1.Coordinator")
     log.info("the coordinator is serving on %s", address)
     try:
-        await coordinator.prober.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(coordinator.hints.run())
+            await coordinator.prober.run()
     finally:
         await server.stop(None)
         await channels.close()

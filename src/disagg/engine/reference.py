@@ -12,7 +12,6 @@ from disagg.cache.storage import Storage, on_device
 from disagg.cache.table import Table
 from disagg.checkpoint import Checkpoint
 from disagg.contract.layout import Layout
-from disagg.contract.tokens import root_hash
 from disagg.engine.model import Model, refusing
 from disagg.engine.probe import CachePlan, layer_tensors
 from disagg.engine.runner import Row, Runner
@@ -64,7 +63,7 @@ def check_paging(checkpoint: Checkpoint, model: Model, plan: CachePlan, rank: in
     if plan.replay_group:
         storage.enable_replay(plan.replay_group, 2, plan.drafts)
     cache, runner = PagedCache(layout, plan.block_size, storage, prefixes=False), Runner(model, storage)
-    tables = [Table(root_hash()) for _ in prompts]
+    tables = [Table() for _ in prompts]
     with refusing(checkpoint, "has a cache type that is not supported: it cannot run on a paged pool"):
         for table, prompt in zip(tables, prompts, strict=True):
             for start, stop in itertools.pairwise(sorted({0, 2, len(prompt) - 2, len(prompt) - 1})):

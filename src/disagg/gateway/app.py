@@ -36,6 +36,7 @@ from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, Co
 from disagg.gateway.status import describe_status
 from disagg.gateway.text import LONG_TEXT, TextStream, Tokenizer
 from disagg.v1 import coordinator_pb2, worker_pb2
+from disagg.web import read_body
 
 T = TypeVar("T")
 R = TypeVar("R", bound=GenerationRequest)
@@ -62,7 +63,7 @@ class Gateway:
         self.app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=499))
 
     async def _completions(self, http: Request) -> Response:
-        request = self._parse(CompletionRequest, body := await _read_body(http))
+        request = self._parse(CompletionRequest, body := await read_body(http, MAX_BODY_BYTES))
         if len(request.prompt) * (request.n or 1) > MAX_CHOICES:
             raise RequestError(f"The prompts times n may be at most {MAX_CHOICES}.", "prompt")
         limit = await self._length_limit(body)
@@ -70,7 +71,7 @@ class Gateway:
         return await _while_connected(http, self._answer(request, prompts, CompletionReply))
 
     async def _chat(self, http: Request) -> Response:
-        request = self._parse(ChatRequest, body := await _read_body(http))
+        request = self._parse(ChatRequest, body := await read_body(http, MAX_BODY_BYTES))
         prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request.messages, await self._length_limit(body))
         return await _while_connected(http, self._answer(request, [prompt], ChatReply))
 
@@ -111,15 +112,12 @@ class Gateway:
     async def _answer(self, request: GenerationRequest, prompts: list[list[int]], kind: type[Reply]) -> Response:
         jobs, timer = [], self._metrics.timer()
         for prompt in prompts:  # all are paired first, so that one too long is refused before any reserves blocks
-            wanted = coordinator_pb2.PairRequest(
-                prompt_tokens=len(prompt), max_tokens=request.length, model=self._model
-            )
             for copy in range(request.n or 1):
-                pairing = await self.backend.pair(wanted)
                 job = worker_pb2.GenerateRequest(
-                    pairing=pairing, tokens=prompt, sampling=request.sampling(copy), cache_salt=request.cache_salt
+                    tokens=prompt, sampling=request.sampling(copy), cache_salt=request.cache_salt
                 )
                 attempts = Attempts(job, self._model, self._config.recovery.retries)
+                attempts.begin(await self.backend.pair(attempts.wanted()))
                 jobs.append((attempts, TextStream(self._tokenizer.decode, prompt, request.stop)))
 
         reply = kind(request, self._model.name, self._tokenizer, prompts)
@@ -179,17 +177,6 @@ class _EventStream(StreamingResponse):
 
 async def _on_http_error(http: Request, error: HTTPException) -> Response:
     return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
-
-
-async def _read_body(http: Request) -> bytes:
-    body, refusal = bytearray(), RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise refusal
-    async for piece in http.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise refusal
-    return bytes(body)
 
 
 async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:

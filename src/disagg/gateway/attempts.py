@@ -5,6 +5,7 @@ decode worker is lost starts again with its answer so far as part of the prompt,
 """
 
 from disagg.errors import DisaggError
+from disagg.index.tokens import pack
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 
@@ -45,8 +46,11 @@ class Attempts:
         self._handoff_error, self._failed_handoffs, self._lost = None, 0, []
 
     def wanted(self) -> coordinator_pb2.PairRequest:
+        """What to ask of the coordinator."""
         return coordinator_pb2.PairRequest(
             prompt_tokens=len(self.job.tokens),
+            tokens=pack(self.job.tokens),
+            cache_salt=self.job.cache_salt,
             max_tokens=self.job.sampling.max_tokens,
             model=self._model,
             lost=self._lost,

@@ -34,6 +34,7 @@ class Metrics:
         )
         self._next_token = self._histogram("inter_token_latency_seconds", "From one token of a choice to the next")
         self._ready = self._gauge("worker_ready", "Whether a worker is being routed to", "worker")
+        self._index = self._gauge("index_status", "How far routing trusts a worker's KV events", "worker", "status")
         self._blocks = self._gauge("blocks", "A worker's blocks. Pinned ones are held for a handoff", "worker", "state")
         self._links = self._gauge("transport_in_use", "The paths that a worker's links take", "worker", "transport")
 
@@ -70,11 +71,13 @@ class Metrics:
             self._refusals.labels(error.violation).inc()
 
     def render(self, status: coordinator_pb2.StatusReply) -> bytes:
-        for gauge in (self._ready, self._blocks, self._links):
+        for gauge in (self._ready, self._index, self._blocks, self._links):
             gauge.clear()
         for worker in status.workers:
             name, load = worker.worker.peer.id, worker.load
             self._ready.labels(name).set(worker.state == "ready")
+            if worker.index:
+                self._index.labels(name, worker.index).set(1)
             for state in ("total", "in_use", "pinned", "cached") if worker.state != "lost" else ():
                 self._blocks.labels(name, state).set(getattr(load, f"blocks_{state}"))
             for transport in load.transports if worker.state != "lost" else ():

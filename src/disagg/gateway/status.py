@@ -26,6 +26,8 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                     if name not in ("handoffs", "draining")
                 },
                 "transports": list(status.load.transports),
+                "index": status.index or None,
+                "events": {key: getattr(status.worker.events, key) or None for key in ("events", "replay", "recover")},
             }
             for status in reply.workers
         ],
@@ -44,6 +46,7 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
             {"prefill": pair.prefill, "decode": pair.decode, "reason": pair.failure.message}
             for pair in reply.unreachable
         ],
+        "hints_missed": reply.hints_missed,
         "moving": _moving(reply),
         "handoffs": {"validated": reply.validated, "refused": dict(reply.refused)},
     }

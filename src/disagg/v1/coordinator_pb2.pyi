@@ -42,7 +42,7 @@ class Model(_message.Message):
     def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "probes")
+    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "probes", "events")
     PEER_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Worker(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     PROBES_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     pid: int
@@ -59,7 +60,22 @@ class Worker(_message.Message):
     model: Model
     capacity: int
     probes: bool
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., probes: bool = ...) -> None: ...
+    events: EventSource
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., probes: bool = ..., events: _Optional[_Union[EventSource, _Mapping]] = ...) -> None: ...
+
+class EventSource(_message.Message):
+    __slots__ = ("events", "replay", "recover", "block_size", "secret")
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
+    RECOVER_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    events: str
+    replay: str
+    recover: str
+    block_size: int
+    secret: str
+    def __init__(self, events: _Optional[str] = ..., replay: _Optional[str] = ..., recover: _Optional[str] = ..., block_size: _Optional[int] = ..., secret: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("requests", "queued_tokens", "blocks_total", "blocks_in_use", "slots_total", "slots_in_use", "transports", "stale_messages", "fallbacks", "preemptions", "blocks_cached", "slots_cached", "blocks_pinned", "handoffs", "draining")
@@ -128,7 +144,7 @@ class HeartbeatReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PairRequest(_message.Message):
-    __slots__ = ("prompt_tokens", "max_tokens", "model", "lost", "failed", "resumed", "weights")
+    __slots__ = ("prompt_tokens", "max_tokens", "model", "lost", "failed", "resumed", "weights", "tokens", "cache_salt")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +152,8 @@ class PairRequest(_message.Message):
     FAILED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     max_tokens: int
     model: Model
@@ -143,7 +161,9 @@ class PairRequest(_message.Message):
     failed: Pairing
     resumed: bool
     weights: str
-    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ...) -> None: ...
+    tokens: bytes
+    cache_salt: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Pairing(_message.Message):
     __slots__ = ("decode", "prefill", "ticket", "fallback", "max_tokens", "weights")
@@ -200,14 +220,16 @@ class StatusRequest(_message.Message):
     def __init__(self, refresh: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker", "state", "load")
+    __slots__ = ("worker", "state", "load", "index")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     worker: Worker
     state: str
     load: Load
-    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., state: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+    index: str
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., state: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., index: _Optional[str] = ...) -> None: ...
 
 class Mismatch(_message.Message):
     __slots__ = ("prefill", "decode", "failure")
@@ -220,7 +242,7 @@ class Mismatch(_message.Message):
     def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused", "unreachable", "probing")
+    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused", "unreachable", "probing", "hints_missed")
     class RefusedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +257,7 @@ class StatusReply(_message.Message):
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     PROBING_FIELD_NUMBER: _ClassVar[int]
+    HINTS_MISSED_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
     can_serve: bool
@@ -242,4 +265,5 @@ class StatusReply(_message.Message):
     refused: _containers.ScalarMap[str, int]
     unreachable: _containers.RepeatedCompositeFieldContainer[Mismatch]
     probing: int
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ..., unreachable: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., probing: _Optional[int] = ...) -> None: ...
+    hints_missed: int
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ..., unreachable: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., probing: _Optional[int] = ..., hints_missed: _Optional[int] = ...) -> None: ...

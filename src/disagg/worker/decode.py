@@ -13,7 +13,6 @@ from disagg import rpc, wire
 from disagg.cache.storage import digest
 from disagg.cache.table import Table
 from disagg.contract.slices import Slice
-from disagg.contract.tokens import root_hash
 from disagg.engine.sampling import Choice, Sampler
 from disagg.errors import (
     ContractError,
@@ -125,7 +124,7 @@ class DecodeService(service.DecodeServicer):
         seed = sampling.seed if sampling.HasField("seed") else None
         return Generation(
             tokens,
-            Table(root_hash(request.cache_salt)),
+            Table(request.cache_salt),
             remote,
             sampler=Sampler(
                 sampling.temperature,

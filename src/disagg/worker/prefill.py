@@ -13,7 +13,6 @@ from disagg.cache.pin import BlockPin
 from disagg.cache.storage import digest
 from disagg.cache.table import Table
 from disagg.contract.slices import Slice, Ticket
-from disagg.contract.tokens import root_hash
 from disagg.errors import ContractError, DisaggError, OverloadedError, PeerLostError, Violation
 from disagg.membership import LISTED_HANDOFFS
 from disagg.v1 import coordinator_pb2
@@ -50,7 +49,7 @@ class PrefillService(service.PrefillServicer):
         return load
 
     async def Prefill(self, request: pb.PrefillRequest, context: object) -> pb.PrefillReply:
-        ticket, table = wire.decode_ticket(request.ticket), Table(root_hash(request.cache_salt))
+        ticket, table = wire.decode_ticket(request.ticket), Table(request.cache_salt)
         self._tickets[table], arrived = ticket, time.monotonic()
         self._changed()
         try:

@@ -7,11 +7,13 @@ import secrets
 
 from disagg import rpc
 from disagg.config.schema import Role
+from disagg.index.publisher import Publisher, describe_events, secret_for
 from disagg.membership import Membership, describe_worker
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2_grpc
 from disagg.worker.decode import DecodeService
 from disagg.worker.engine import Engine
+from disagg.worker.journal import Journal
 from disagg.worker.prefill import PrefillService
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,9 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None, leav
         transfer_addresses=engine.ranks.addresses,
     )
     worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint, pool.capacity)
+    publisher = Publisher(pool, role, secret_for(config.security))
+    worker.events.CopyFrom(describe_events(publisher.endpoints, pool.block_size))
+    engine.cache.watcher = Journal(engine.layout, pool.block_size, publisher.publish)
     membership: Membership = Membership(worker, config.coordinator.address, network, lambda: service.load())
     service = (PrefillService if role == "prefill" else DecodeService)(engine, peer, membership.changed)
     service.attach(server)
@@ -51,3 +56,4 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None, leav
         await server.stop(None)  # at once, so that callers go elsewhere even if a step takes long to end
         await asyncio.wait(tasks)
         await asyncio.to_thread(engine.close)
+        publisher.close()

@@ -84,6 +84,11 @@ class Presence(service.ConnectorServicer):
         )
         limit = self._vllm_config.model_config.max_model_len - 2 * (self._role == "prefill")  # it runs past the cut
         worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint, settings.capacity)
+        if settings.events:
+            (live, replay, recover), size = settings.events, self._vllm_config.cache_config.block_size
+            source = pb.EventSource(events=live, replay=replay, recover=recover, secret=settings.security.secret)
+            source.block_size = size
+            worker.events.CopyFrom(source)
         self._membership = Membership(worker, str(settings.coordinator), network, self.load)
         service.add_MonitorServicer_to_server(self._membership, server)
         service.add_ConnectorServicer_to_server(self, server)

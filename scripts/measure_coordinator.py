@@ -1,0 +1,140 @@
+"""Loads one real coordinator with 1,000 workers: .venv/bin/python scripts/measure_coordinator.py [RATE...]
+
+The workers are stand-ins in this process. Each registers over gRPC, beats as it is told to, answers its probes and
+publishes a KV event for every prompt that it is given. A handoff is a `Pair` with a 4,096-token prompt, a quarter of
+which it shares with earlier ones, and then a `Validate` of an 80-layer layout. They are started at a fixed rate.
+"""
+
+import asyncio
+import gc
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpc
+import msgspec
+import numpy as np
+import uvloop
+import zmq
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.commands import started, write_config
+
+from disagg import Group, Layout, Slice, TensorSpec, wire
+from disagg.addresses import bind
+from disagg.index import sockets
+from disagg.v1 import coordinator_pb2 as pb
+from disagg.v1 import transfer_pb2, worker_pb2_grpc
+from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
+
+WORKERS, TOKENS, BLOCK, SHARED, SECONDS = 1000, 4096, 16, 1024, 15
+LAYOUT = Layout(
+    "model", [Group("full", range(80), [TensorSpec(n, "bfloat16", {"dim": 128}, 8) for n in "kv"], 8192, BLOCK)]
+)
+PIECE = Slice.of(LAYOUT, range(TOKENS), {"full": random.sample(range(8192), TOKENS // BLOCK)}, cut=TOKENS - 1)
+SIDE = pb.Declaration(layout=wire.encode_layout(LAYOUT), slice=wire.encode_slice(PIECE))
+rng = np.random.default_rng(0)
+STEMS = rng.integers(0, 150_000, (2000, SHARED), np.uint32)
+EVENTS = [
+    {"type": "BlockStored", "block_hashes": list(range(n * 64 + 1, n * 64 + 65)), "parent_block_hash": None}
+    | {"token_ids": stem.tolist(), "block_size": BLOCK}
+    for n, stem in enumerate(STEMS)
+]
+PAYLOADS = [msgspec.msgpack.encode([0.0, [event]]) for event in EVENTS]
+
+
+class Monitor(worker_pb2_grpc.MonitorServicer):
+    async def Probe(self, request, context):
+        return transfer_pb2.ProbeReply()
+
+
+class Worker:
+    def __init__(self, number, monitor):
+        self.publisher, self.sequence = sockets.context().socket(zmq.PUB), 0
+        events = f"tcp://127.0.0.1:{self.publisher.bind_to_random_port('tcp://127.0.0.1', 20000, 30000)}"
+        peer, role = pb.Peer(id=str(number), incarnation="1", address=monitor), 1 + number % 2
+        self.description = pb.Worker(peer=peer, role=role, layout=SIDE.layout, max_tokens=2**17, probes=True)
+        self.description.events.CopyFrom(pb.EventSource(events=events, block_size=BLOCK))
+
+    async def live(self, stub):
+        async def beats():
+            while True:
+                yield pb.Beat(peer=self.description.peer, load=pb.Load())
+                await asyncio.sleep(interval)
+
+        await asyncio.sleep(5 * random.random())
+        interval = (await stub.Register(self.description, wait_for_ready=True)).heartbeat_interval
+        await stub.Heartbeat(beats())
+
+    def publish(self, stem):
+        self.publisher.send_multipart([b"", self.sequence.to_bytes(8), PAYLOADS[stem]])
+        self.sequence += 1
+
+
+async def hand_off(stub, workers, holders, due):
+    stem = random.randrange(len(STEMS))
+    tokens = STEMS[stem].tobytes() + rng.bytes(4 * (TOKENS - SHARED))
+    pairing = (await stub.Pair(pb.PairRequest(prompt_tokens=TOKENS, tokens=tokens))).pairing
+    reply = await stub.Validate(pb.ValidateRequest(ticket=pairing.ticket, source=SIDE, destination=SIDE))
+    assert pairing.HasField("prefill") and not reply.HasField("failure")  # noqa: PT018
+    seconds, known = time.monotonic() - due, holders.setdefault(stem, set())
+    is_hit = pairing.prefill.id in known if known else None
+    known.add(pairing.prefill.id)
+    workers[int(pairing.prefill.id)].publish(stem)
+    return seconds, is_hit
+
+
+async def main(address, coordinator, rates):
+    server = grpc.aio.server()
+    worker_pb2_grpc.add_MonitorServicer_to_server(Monitor(), server)
+    monitor = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    options, began = (
+        [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1), ("grpc.enable_channelz", 0)],
+        time.monotonic(),
+    )
+    stubs = [CoordinatorStub(grpc.aio.insecure_channel(address, options)) for _ in range(WORKERS + 1)]
+    workers, holders, stub = [Worker(number, monitor) for number in range(WORKERS)], {}, stubs.pop()
+    living = list(map(asyncio.create_task, map(Worker.live, workers, stubs)))
+    status = pb.StatusReply()
+    while sum(worker.index == "active" for worker in status.workers) < WORKERS or status.probing:
+        await asyncio.sleep(2)
+        status = await stub.Status(pb.StatusRequest(), wait_for_ready=True)
+    print(f"{WORKERS} workers were registered, probed and followed in {time.monotonic() - began:.0f} s", flush=True)
+    for rate in rates:
+        processes, missed, began, tasks = (
+            [coordinator, *coordinator.children()],
+            status.hints_missed,
+            time.monotonic(),
+            [],
+        )
+        before = [sum(process.cpu_times()[:2]) for process in processes]
+        for due in began + np.arange(rate * SECONDS) / rate:
+            await asyncio.sleep(due - time.monotonic())
+            tasks.append(asyncio.create_task(hand_off(stub, workers, holders, due)))
+        seconds, hits = zip(*await asyncio.gather(*tasks), strict=True)
+        took, status = time.monotonic() - began, await stub.Status(pb.StatusRequest())
+        cores = [
+            round((sum(process.cpu_times()[:2]) - used) / took, 2)
+            for process, used in zip(processes, before, strict=True)
+        ]
+        assert not any(task.done() for task in living)
+        print(
+            f"asked {rate}/s, did {len(tasks) / took:.0f}/s; "
+            f"p50 and p99 {(np.percentile(seconds, [50, 99]) * 1e3).round(1)} ms; "
+            f"cores of the coordinator and its index {cores}; {status.hints_missed - missed} hints missed; "
+            f"{np.mean([hit for hit in hits if hit is not None]):.0%} of repeats went to a worker that had them",
+            flush=True,
+        )
+    sockets.context().destroy(0)
+
+
+gc.disable()
+with tempfile.TemporaryDirectory() as folder:
+    with bind("127.0.0.1:0", "address") as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with started("coordinator", write_config(Path(folder)), "--address", address) as coordinator:
+        uvloop.run(main(address, coordinator, list(map(int, sys.argv[1:])) or [500]))

@@ -1,0 +1,6 @@
+"""Each gives a flat list of token ids as little-endian uint32, or None if that is not what it was given."""
+
+from typing_extensions import Buffer
+
+def from_json(raw: Buffer, /) -> bytes | None: ...
+def from_msgpack(raw: Buffer, /) -> bytes | None: ...

@@ -1,0 +1,122 @@
+"""vLLM's and SGLang's KV events, in every encoding that they have had, and the ZMQ frames around them."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from disagg.errors import DisaggError
+from disagg.index.tokens import WORD
+
+END_OF_REPLAY = b"\xff" * 8
+Hash = int | bytes
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class MalformedError(DisaggError):
+    """What a publisher sent cannot be read."""
+
+
+class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
+    """The fields are in the order of vLLM's arrays, up to the last two, which only SGLang's maps have."""
+
+    block_hashes: list[Hash]
+    parent_block_hash: Hash | None
+    token_ids: msgspec.Raw
+    block_size: Count
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: Count | None = None
+    kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: Count | None = None
+    locality: Any = None
+    ownership: Any = None
+    session_id: Any = None
+    lookahead_token_ids: Any = None
+    cache_salt: Any = None
+    request_cache_salt: Any = None
+
+
+class BlockRemoved(msgspec.Struct, tag=True, omit_defaults=True):
+    block_hashes: list[Hash]
+    medium: str | None = None
+    group_idx: Count | None = None
+    locality: Any = None
+    ownership: Any = None
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    pass
+
+
+class _StoredArray(BlockStored, array_like=True, tag="BlockStored"):
+    pass
+
+
+class _RemovedArray(BlockRemoved, array_like=True, tag="BlockRemoved"):
+    pass
+
+
+class _ClearedArray(AllBlocksCleared, array_like=True, tag="AllBlocksCleared"):
+    pass
+
+
+class _Envelope(msgspec.Struct, Generic[T], array_like=True):
+    ts: float
+    events: list[T]
+    dp_rank: Count | None = None
+
+
+Event = BlockStored | BlockRemoved | AllBlocksCleared
+_KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_Array = _StoredArray | _RemovedArray | _ClearedArray
+_MAP, _ARRAY, _MIXED = map(msgspec.msgpack.Decoder, (Event, _Array, _Envelope[msgspec.Raw]))
+_UNIFORM: list["msgspec.msgpack.Decoder[Any]"] = [
+    msgspec.msgpack.Decoder(kind) for kind in (_Envelope[Event], _Envelope[_Array])
+]  # in one pass
+
+
+class Batch(NamedTuple):
+    ts: float
+    events: list[Event]
+    dp_rank: int | None
+
+
+def decode_batch(payload: bytes) -> Batch:
+    """Unknown keys, trailing items and kinds of event are ignored."""
+    try:
+        for decoder in _UNIFORM:
+            with contextlib.suppress(msgspec.ValidationError):
+                return Batch(*msgspec.structs.astuple(decoder.decode(payload)))
+        envelope = _MIXED.decode(payload)
+        return Batch(envelope.ts, [e for e in map(_decode_event, envelope.events) if e is not None], envelope.dp_rank)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise MalformedError(str(error)) from None
+
+
+def unsigned(hashes: Sequence[Hash]) -> list[int]:
+    return [value & WORD if isinstance(value, int) else int.from_bytes(value[-8:]) for value in hashes]
+
+
+def read_frames(frames: Sequence[bytes], *, replayed: bool = False) -> tuple[int, bytes] | None:
+    """The sequence number and the payload, or None at the end of a replay."""
+    if len(frames) not in ((3, 4) if replayed else (3,)) or len(frames[-2]) != 8:
+        raise MalformedError(f"a message has frames of {[len(frame) for frame in frames[:8]]} bytes")
+    return None if replayed and frames[-2] == END_OF_REPLAY else (int.from_bytes(frames[-2]), frames[-1])
+
+
+def _decode_event(raw: msgspec.Raw) -> Event | None:
+    is_array = (first := memoryview(raw)[0]) >> 4 == 9 or first in (0xDC, 0xDD)
+    try:
+        event: Event = (_ARRAY if is_array else _MAP).decode(raw)
+    except msgspec.ValidationError:
+        plain = msgspec.msgpack.decode(raw)
+        kind = plain[0] if is_array and plain else plain.get("type") if isinstance(plain, dict) else None
+        if isinstance(kind, str) and kind not in _KNOWN:
+            return None
+        raise
+    return event

@@ -1,0 +1,96 @@
+"""The index of all ranks that have one block size. holdings.py has the theory."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from disagg.index import tokens
+from disagg.index.changes import TIERS, Change, Cleared, Stored
+from disagg.index.holdings import KEY_MASK, STEP, Holdings
+
+
+class Match(NamedTuple):
+    tokens: int
+    ranks: int  # a bit for each
+
+
+def bits_of(ranks: int) -> Iterator[int]:
+    while ranks:
+        yield (lowest := ranks & -ranks)
+        ranks ^= lowest
+
+
+class Index:
+    def __init__(self, block_size: int) -> None:
+        self.block_size = block_size
+        self.holders: list[dict[int, int]] = [{} for _ in TIERS]
+        self.ranks: dict[int, Holdings] = {}  # by bit
+        self.hybrid = self.mainless = 0  # the ranks that have other groups, and those that have only such
+        self._taken, self._has_bigrams = 0, False
+
+    def add(self, bit: int | None = None) -> Holdings:
+        bit = bit or ~self._taken & (self._taken + 1)
+        self._taken, self.ranks[bit] = self._taken | bit, Holdings(self.block_size, self.holders, bit)
+        return self.ranks[bit]
+
+    def remove(self, rank: Holdings) -> None:
+        self.ranks.pop(rank.bit).apply(Cleared())
+        self._taken, self.hybrid, self.mainless = (
+            mask & ~rank.bit for mask in (self._taken, self.hybrid, self.mainless)
+        )
+
+    def apply(self, rank: Holdings, change: Change) -> bool:
+        is_placed = rank.apply(change)
+        if rank.groups:
+            self.hybrid |= rank.bit
+            self.mainless = self.mainless & ~rank.bit | rank.bit * (not rank.has_main)
+        self._has_bigrams |= isinstance(change, Stored) and change.bigram
+        return is_placed
+
+    def look_up(self, packed: bytes, lora: str | None = None, salt: str | None = None) -> list["Lookup"]:
+        """No rank matches in more than one."""
+        seed, kinds = tokens.seed_of(lora, salt), (False, True)[: 1 + self._has_bigrams]
+        return [Lookup(self, tokens.content_hashes(packed, self.block_size, seed, bigram=kind)) for kind in kinds]
+
+
+class Lookup:
+    """One prompt. Its blocks are hashed only as far as some rank has them."""
+
+    def __init__(self, index: Index, contents: Iterable[int]) -> None:
+        self._index, self._keys = index, list[int]()
+        self._rest = self._chain(contents)
+
+    def main(self, tiers: int = 1) -> list[Match]:
+        """How far the main group matches, in the first `tiers`. The longest comes last."""
+        (first, *lower), size = self._index.holders[:tiers], self._index.block_size
+        lower, matches, alive, blocks = list(filter(None, lower)), [], 0, 0
+        for key in itertools.chain(self._keys[:], self._rest):
+            holders = first.get(key, 0)
+            for tier in lower:
+                holders |= tier.get(key, 0)
+            if holders != alive:
+                if blocks and (holders := holders & alive) != alive:
+                    matches.append(Match(blocks * size, alive ^ holders))
+                alive = holders
+            if not alive:
+                return matches
+            blocks += 1
+        return [*matches, Match(blocks * size, alive)] if alive else matches
+
+    def usable(self, tiers: int = 1, most: int | None = None) -> list[Match]:
+        """How far an engine could really skip. Of the ranks with several groups, only the best `most` count."""
+        index, main = self._index, self.main(tiers)
+        if index.mainless:
+            blocks = len(self._keys) + sum(1 for _ in self._rest)
+            main.insert(0, Match(blocks * index.block_size, index.mainless))
+        hybrids = ((length, bit) for length, ranks in reversed(main) for bit in bits_of(ranks & index.hybrid))
+        found = [Match(length, ranks & ~index.hybrid) for length, ranks in main]
+        for length, bit in itertools.islice(hybrids, most):
+            found.append(Match(index.ranks[bit].usable(self._keys, length // index.block_size, tiers), bit))
+        return [match for match in found if match.tokens and match.ranks]
+
+    def _chain(self, contents: Iterable[int]) -> Iterator[int]:
+        key, keys = 1, self._keys
+        for content in contents:
+            keys.append(key := (key * STEP + content) & KEY_MASK)
+            yield key

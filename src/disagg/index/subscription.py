@@ -1,0 +1,233 @@
+"""Follows one publisher, and keeps what the index says of it true.
+
+Theory of operation. Batches are applied in sequence. A jump is filled by recovery before the live batch is applied. If
+that fails, removals may have been missed, so the rank's blocks are dropped and it is *degraded*: what it announces from
+then on is true, but not all. It is whole again after a dump, a replay from 0, a cleared cache or a restart.
+
+A publisher that restarts counts from 0 again, and its subscribers reconnect. So after a reconnection its run is
+*in doubt*: a batch that goes backwards means a restart, and a recovery first checks that the run is the same.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from xxhash import xxh3_64_intdigest
+
+from disagg.errors import DisaggError, PeerLostError
+from disagg.index.changes import Cleared
+from disagg.index.dumps import Recovered
+from disagg.index.events import AllBlocksCleared, MalformedError, decode_batch, read_frames
+from disagg.index.inbox import Inbox
+from disagg.index.prefixes import Index
+from disagg.index.recovery import Recovery
+from disagg.index.replica import Replica
+from disagg.index.sockets import Endpoints
+
+log = logging.getLogger(__name__)
+MAX_RANKS = 1024  # that one publisher's batches may name
+_WARN_SECONDS = 10.0  # between warnings of one kind from one publisher
+_TURN_SECONDS = 0.002  # of applying, after which queries get a turn
+
+
+@dataclass
+class _Fetched:
+    is_whole: bool  # it replaces all that is known
+    batches: list[tuple[int, bytes]] = field(default_factory=list)
+    download: Recovered | None = None
+
+
+class Subscription:
+    """With a `bit` it is one rank. Otherwise each batch may name its own, and `rank` is for those that do not."""
+
+    def __init__(
+        self, index: Index, endpoints: Endpoints, recovery: Recovery, *, rank: int = 0, bit: int | None = None
+    ) -> None:
+        self.endpoints, self.counts, self.lost = endpoints, Counter[str](), ""  # the last is why it is degraded
+        self._index, self._recovery, self._rank, self._is_one_rank = index, recovery, rank, bit is not None
+        self._inbox, self._warned_at = Inbox(endpoints), dict[str, float]()
+        self.replicas = {rank: Replica(index, self._note, bit)}
+        self._expected, self._in_doubt, self._is_recovering = 0, False, False
+        self._first_digest: int | None = None
+        self._last_digest: int | None = None
+        self._has_heard_live, self._retry_at, self._yielded_at = False, math.inf, 0.0
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def status(self) -> tuple[str, str]:
+        """And what is wrong, if anything."""
+        for size in filter(None, (replica.translator.misfit for replica in self.replicas.values())):
+            return "misconfigured", f"its blocks have {size} tokens, and the index's {self._index.block_size}"
+        return ("degraded", self.lost) if self.lost else ("recovering" if self._is_recovering else "active", "")
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._inbox.close()
+        while self.replicas:
+            self.replicas.popitem()[1].close()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(None if self._retry_at == math.inf else self._retry_at - time.monotonic()):
+                    await self._inbox.wait()
+            except TimeoutError:
+                pass
+            try:
+                if time.monotonic() >= self._retry_at:
+                    await self._resynchronise()
+                elif (frames := self._inbox.take()) is None:
+                    await self._on_connected()
+                elif batch := read_frames(frames):
+                    await self._on_live(*batch)
+            except MalformedError as error:
+                self._note("malformed", str(error))
+            except Exception as error:
+                log.exception("following %r failed", self.endpoints.events)
+                self._degrade(repr(error))
+            await self._give_way()
+
+    async def _on_connected(self) -> None:
+        """An idle publisher says nothing of what it holds, so it is asked. Its first live batch makes that needless."""
+        self._in_doubt = self._expected > 0
+        if not (self.endpoints.replay or self.endpoints.recover):
+            return
+        fetching, waiting = asyncio.create_task(self._fetch(None)), asyncio.create_task(self._inbox.wait())
+        try:
+            await asyncio.wait([fetching, waiting], return_when=asyncio.FIRST_COMPLETED)
+            with contextlib.suppress(DisaggError):
+                if fetching.done():
+                    await self._adopt(fetching.result())
+        finally:
+            fetching.cancel()
+            waiting.cancel()
+
+    async def _on_live(self, sequence: int, payload: bytes) -> None:
+        begins_anew = not sequence and self._has_heard_live and xxh3_64_intdigest(payload) != self._first_digest
+        if sequence < self._expected and (self._in_doubt or begins_anew):
+            self._note("restart", "it has restarted, so its blocks are dropped")
+            self._forget()
+        self._has_heard_live = True
+        if sequence > self._expected:
+            await self._fill_gap(sequence)
+        if sequence < self._expected:
+            self.counts["repeated"] += 1
+        else:
+            self._apply(sequence, payload)
+        self._in_doubt = False
+
+    async def _fill_gap(self, end: int) -> None:
+        config, problem = self._recovery.config, "it has no endpoint to recover them from"
+        self.counts["gap"] += 1
+        self._is_recovering = True
+        for attempt in range(config.tries if self.endpoints.replay or self.endpoints.recover else 0):
+            await asyncio.sleep(attempt and config.retry_wait * 2 ** (attempt - 1))
+            try:
+                await self._adopt(await self._fetch(end))
+                problem = "recovery stopped short of them"
+            except DisaggError as error:
+                problem = str(error)
+            if self._expected >= end:
+                break
+        self._is_recovering = False
+        if self._expected < end:
+            self._degrade(f"batches {self._expected} to {end - 1} are lost: {problem}")
+            self._expected = end
+
+    async def _resynchronise(self) -> None:
+        with contextlib.suppress(DisaggError):
+            await self._adopt(await self._fetch_whole())
+        self._schedule_retry()
+
+    async def _fetch(self, end: int | None) -> _Fetched:
+        endpoints, start = self.endpoints, self._expected
+        if self._in_doubt:
+            if not endpoints.recover:
+                batches = await self._recovery.replay(endpoints, start - 1)
+                if batches and (batches[0][0], xxh3_64_intdigest(batches[0][1])) == (start - 1, self._last_digest):
+                    return _Fetched(False, batches[1:])
+            return await self._fetch_whole(complete=False)
+        if endpoints.replay:
+            try:
+                batches = await self._recovery.replay(endpoints, start)
+                if not endpoints.recover or (batches[0][0] <= start if batches else end is None):
+                    return _Fetched(False, batches)
+            except DisaggError:
+                if not endpoints.recover:
+                    raise
+        download, is_whole = await self._recovery.download(endpoints, start, end)
+        return _Fetched(is_whole, download=download)
+
+    async def _fetch_whole(self, complete: bool = True) -> _Fetched:
+        if self.endpoints.recover:
+            download, is_whole = await self._recovery.download(self.endpoints, None, None)
+            return _Fetched(is_whole, download=download)
+        batches = await self._recovery.replay(self.endpoints, 0)
+        if complete and (not batches or batches[0][0]):
+            raise PeerLostError("its replay no longer goes back to its start")
+        return _Fetched(True, batches)
+
+    async def _adopt(self, fetched: _Fetched) -> None:
+        if fetched.is_whole:
+            self._forget()
+        for sequence, payload in fetched.batches:
+            if sequence > self._expected:
+                self._degrade(f"batches {self._expected} to {sequence - 1} are lost: its replay no longer has them")
+            if sequence >= self._expected:
+                self._apply(sequence, payload)
+            await self._give_way()
+        if download := fetched.download:
+            for change in download.changes():
+                self.replicas[self._rank].apply(change)
+                await self._give_way()
+            self._expected, self._last_digest = max(self._expected, download.last_event_id + 1), None
+        self.counts["recovery"] += bool(fetched.batches or download)
+        self._in_doubt = False
+
+    def _apply(self, sequence: int, payload: bytes) -> None:
+        self._expected, self._last_digest = sequence + 1, xxh3_64_intdigest(payload)
+        self._first_digest = self._first_digest if sequence else self._last_digest
+        try:
+            _, events, rank = decode_batch(payload)
+            if (rank := self._rank if rank is None or self._is_one_rank else rank) >= MAX_RANKS and rank != self._rank:
+                raise MalformedError(f"its rank is {rank}, and the limit is {MAX_RANKS}")
+            if rank not in self.replicas:
+                self.replicas[rank] = Replica(self._index, self._note)
+            self.replicas[rank].hear(events)
+        except MalformedError as error:
+            return self._note("malformed", f"batch {sequence}: {error}")
+        self.counts["batch"] += 1
+        if self.lost and any(isinstance(event, AllBlocksCleared) for event in events):
+            self.lost, self._retry_at = "", math.inf
+        return None
+
+    def _forget(self) -> None:
+        for replica in self.replicas.values():
+            replica.restart()
+        self._expected, self._has_heard_live, self._in_doubt, self.lost, self._retry_at = 0, False, False, "", math.inf
+
+    def _degrade(self, why: str) -> None:
+        for replica in self.replicas.values():
+            replica.apply(Cleared())
+        self.lost = why
+        self._note("degraded", why)
+        self._schedule_retry()
+
+    def _schedule_retry(self) -> None:
+        can_retry = self.lost and (self.endpoints.replay or self.endpoints.recover)
+        self._retry_at = time.monotonic() + self._recovery.config.resync_interval if can_retry else math.inf
+
+    async def _give_way(self) -> None:
+        if time.monotonic() > self._yielded_at + _TURN_SECONDS:
+            await asyncio.sleep(0)
+            self._yielded_at = time.monotonic()
+
+    def _note(self, kind: str, details: str) -> None:
+        self.counts[kind] += 1
+        if (now := time.monotonic()) >= self._warned_at.get(kind, -math.inf) + _WARN_SECONDS:
+            self._warned_at[kind] = now
+            log.warning("%r: %s (%d so far): %r", self.endpoints.events, kind, self.counts[kind], details)

@@ -1,0 +1,87 @@
+import gzip
+import json
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from disagg.cli.commands import app
+
+
+def line(time, ids, tokens=None):
+    return json.dumps(
+        {"timestamp": time, "input_length": tokens or 512 * len(ids), "output_length": 1, "hash_ids": ids}
+    )
+
+
+def conversations():
+    """Twelve, each growing by a block a turn, behind one system prompt."""
+    turns = [(talk, turn) for turn in range(1, 11) for talk in random.Random(turn).sample(range(12), 12)]
+    return [line(500 * n, [0, *range(100 * talk + 1, 100 * talk + 4 + turn)]) for n, (talk, turn) in enumerate(turns)]
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    def run(content, *flags):
+        (path := tmp_path / "trace.jsonl").write_bytes(
+            content if isinstance(content, bytes) else "\n".join(content).encode()
+        )
+        result = CliRunner().invoke(app, ["simulate", str(path), "--json", *map(str, flags)], catch_exceptions=False)
+        return json.loads(result.stdout) if result.exit_code == 0 else (result.exit_code, result.stderr)
+
+    return run
+
+
+def test_the_figures_follow_from_the_cost_model(simulate):
+    trace = [line(0, [1, 2], 1000), line(0, [1, 3], 1000), line(10_000, [4], 1), line(10_000, [5] * 9)]
+    report = simulate(
+        trace, "--prefill-workers", 1, "--cache-tokens", 2048, "--tokens-per-second", 1000, "--overhead-ms", 0
+    )
+    assert (report["hit_rate"], report["load_imbalance"]) == (round(512 / 2001, 4), 1)
+    assert (report["ttft_ms"]["p50"], report["refusals_by_cause"]) == (1000, {"too_long": 1})
+    assert simulate([line(0, [n]) for n in range(9)], "--prefill-workers", 2, "--max-queued", 1)["refusals"] == 5
+
+
+def test_kv_aware_finds_what_one_pooled_cache_would_and_stays_balanced(simulate, tmp_path):
+    pool = "--prefill-workers", 4, "--cache-tokens", 48 * 512
+    aware, blind = (simulate(conversations(), *pool, "--policy", policy) for policy in ("kv_aware", "round_robin"))
+    pooled = simulate(
+        conversations(), "--prefill-workers", 1, "--cache-tokens", 4 * 48 * 512, "--plot", tmp_path / "p.svg"
+    )
+    assert aware["hit_rate"] > 0.97 * pooled["hit_rate"] > 1.3 * blind["hit_rate"]
+    assert aware["load_imbalance"] < 1.1
+    assert "million tokens computed" in (tmp_path / "p.svg").read_text()
+
+
+def test_a_trace_as_people_save_it_gives_the_same_result(simulate):
+    text, expected = "\n".join(conversations()), simulate(conversations())
+    array, shuffled = "[\n" + text.replace("\n", ",\n") + "\n]", "\n\n".join(conversations()[::-1])
+    for saved in (
+        text.encode("utf-8-sig"),
+        text.replace("\n", "\r\n").encode("utf-16"),
+        gzip.compress(text.encode()),
+        [array],
+        [shuffled],
+    ):
+        assert simulate(saved) == expected
+
+
+def test_a_malformed_line_is_counted_and_named_and_harms_nothing(simulate, tmp_path):
+    bad = [
+        "{",
+        "7",
+        line("soon", [1]),
+        line(0, [1], 5000),
+        line(0, [[1]]),
+        line(0, [1], -1),
+        "[" * 10**5 + "x",
+        line(float("nan"), [1]),
+    ]
+    report = simulate([*conversations(), *bad])
+    assert report | {"malformed_lines": 0, "problems": []} == simulate(conversations())
+    assert report["malformed_lines"] == len(report["problems"]) == len(bad)
+    assert (
+        f"{tmp_path}/trace.jsonl:124: it has 1 hash_ids for 5000 tokens, but --block-size is 512" in report["problems"]
+    )
+    code, message = simulate(bad[:1])
+    assert (code, "it has no request that can be read" in message) == (2, True)

@@ -1,0 +1,210 @@
+"""Lost batches, restarts and discovery, over real sockets."""
+
+import json
+import socket
+import threading
+import time
+
+import pytest
+from support.engines import B, Indexer, blocks, dumped, free_ports, removed, stored
+from support.waiting import eventually
+
+from disagg.config.schema import IndexConfig
+
+NOTHING = {"TooNew": {"requested_start": 0, "requested_end": None, "newest_available": 0}}
+
+
+def only_for_gaps(answer):
+    """An indexer also asks when it connects, and then names no end."""
+    return lambda query: answer(query) if "end" in query else NOTHING
+
+
+def lose_a_batch(indexer, engine):
+    engine.publish(stored([1]), stored([9]))
+    eventually(lambda: indexer.hit(9))
+    engine.publish(stored([2], parent=1), removed(9), lost=True)
+    engine.publish(stored([3], parent=2))
+
+
+def test_the_defaults_are_the_documented_ones():
+    config = IndexConfig()
+    assert (config.recovery_timeout, config.connect_timeout, config.downloads, config.tries, config.retry_wait) == (
+        120,
+        5,
+        8,
+        3,
+        2,
+    )
+
+
+@pytest.mark.parametrize("frames", ["old", "new"])
+def test_a_dropped_batch_is_replayed(frames):
+    with Indexer() as indexer:
+        lose_a_batch(indexer, indexer.follow(replay=frames))
+        eventually(lambda: indexer.hit(1, 2, 3) == 3)
+        assert (indexer.hit(9), indexer.statuses()) == (0, {1: "active"})
+
+
+def test_events_from_kv_recover_may_run_ahead_of_the_live_batch():
+    removal = {"event": {"data": {"removed": {"block_hashes": [9, 3]}}}}
+    answer = {"Events": {"events": [dumped([2], 1), dumped([3], 2), removal], "last_event_id": 3}}
+    with Indexer() as indexer:
+        lose_a_batch(indexer, engine := indexer.follow(recover=only_for_gaps(lambda _: answer)))
+        engine.publish(removed(9, 3))
+        indexer.settle(engine)
+        assert (indexer.hit(1, 2, 3), indexer.hit(9), indexer.count("repeated")) == (2, 0, 2)
+        assert engine.asked[-1] == {"start": "1", "end": "2"}
+
+
+@pytest.mark.parametrize("has_dump", [True, False])
+def test_an_overrun_replay_buffer_means_a_dump_or_else_a_degraded_rank(has_dump):
+    recover = only_for_gaps(lambda _: {"TreeDump": {"events": [dumped([1, 2])], "last_event_id": 1}})
+    with Indexer() as indexer:
+        engine = indexer.follow(replay="new", recover=recover if has_dump else None)
+        engine.publish(stored([1]), stored([9]))
+        eventually(lambda: indexer.hit(9))
+        engine.publish(stored([2], parent=1), removed(9), lost=True)
+        engine.buffer.clear()
+        engine.publish(stored([3], parent=2), stored([4]))
+        eventually(lambda: indexer.hit(4))
+        assert (indexer.hit(9), indexer.hit(1, 2, 3)) == (0, 3 * has_dump)
+        assert indexer.statuses() == {1: "active" if has_dump else "degraded"}
+        engine.publish({"type": "AllBlocksCleared"})
+        eventually(lambda: indexer.statuses() == {1: "active"})
+
+
+@pytest.mark.parametrize("failure", [None, {"Error": "no"}, {"Events": {"events": 1}}, "slow"], ids=str)
+def test_a_range_that_stays_lost_degrades_its_rank_until_it_is_resynchronised(failure, caplog):
+    mended, times = threading.Event(), []
+
+    def recover(query):
+        if not query and mended.is_set():
+            return {"TreeDump": {"events": [dumped([1, 2, 3])], "last_event_id": 2}}
+        times.extend([time.monotonic()] * ("end" in query))
+        return mended.wait() if failure == "slow" and "end" in query else failure
+
+    with Indexer(recovery_timeout="200ms", retry_wait="50ms", resync_interval="50ms") as indexer:
+        lose_a_batch(indexer, indexer.follow(recover=recover))
+        eventually(lambda: indexer.statuses() == {1: "degraded"})
+        assert "batches 1 to 1 are lost" in indexer.http.get("/workers").json()[0]["listeners"]["0"]["last_error"]
+        assert (indexer.hit(9), "batches 1 to 1 are lost" in caplog.text) == (0, True)
+        assert failure == "slow" or (len(times), times[1] - times[0] >= 0.05, times[2] - times[1] >= 0.1) == (
+            3,
+            True,
+            True,
+        )
+        mended.set()
+        eventually(lambda: (indexer.statuses(), indexer.hit(1, 2, 3)) == ({1: "active"}, 3))
+
+
+def test_an_unanswered_replay_holds_up_neither_live_batches_nor_its_rank_for_ever():
+    with Indexer(connect_timeout="100ms") as indexer, socket.create_server(("127.0.0.1", 0)) as deaf:
+        engine, replay = indexer.engine(), f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        indexer.post("/register", instance_id=1, replay_endpoint=replay, **engine.endpoints)
+        lose_a_batch(indexer, engine.await_subscriber())
+        engine.publish(stored([4]))
+        eventually(lambda: indexer.hit(4))
+        assert indexer.statuses() == {1: "degraded"}
+
+
+def test_the_socket_is_drained_during_a_download():
+    go_on = threading.Event()
+    answer = {"Events": {"events": [dumped([2], 1)], "last_event_id": 1}}
+    with Indexer() as indexer:
+        lose_a_batch(indexer, engine := indexer.follow(recover=only_for_gaps(lambda _: go_on.wait() and answer)))
+        eventually(lambda: indexer.statuses() == {1: "recovering"})
+        for block in range(100, 5100):  # far more than the publisher would queue, and too large for the kernel to
+            engine.publish(stored([block], padding=bytes(4096)))
+            if not block % 200:
+                time.sleep(0.02)
+        go_on.set()
+        eventually(lambda: indexer.hit(5099))
+        assert (indexer.count("gap"), indexer.hit(1, 2, 3), indexer.statuses()) == (1, 3, {1: "active"})
+
+
+@pytest.mark.parametrize("new_batches", [0, 1, 5])
+def test_a_restarted_publishers_old_blocks_are_dropped_however_far_it_has_got(new_batches):
+    with Indexer() as indexer:
+        engine = indexer.follow(replay="new")
+        for block in (1, 2, 3):
+            engine.publish(stored([block]))
+        eventually(lambda: indexer.hit(3))
+        engine.restart()
+        for block in range(new_batches):
+            engine.publish(stored([10 + block]), lost=block < new_batches - 1)
+        eventually(lambda: not indexer.hit(1) and all(indexer.hit(10 + block) for block in range(new_batches)))
+        assert indexer.statuses() == {1: "active"}
+
+
+def test_without_recovery_a_restart_shows_in_the_sequence_and_a_repeat_is_not_one():
+    with Indexer() as indexer:
+        engine = indexer.follow()
+        engine.publish(stored([1]))
+        engine.publish(stored([2]))
+        engine.send(b"", *engine.buffer[0])
+        eventually(lambda: indexer.count("repeated"))
+        assert indexer.hit(2)
+        for restart in (engine.restart, lambda: setattr(engine, "sequence", 0)):  # the second as behind a proxy
+            restart()
+            engine.publish(stored([block := 10 + int(indexer.count("restart"))]))
+            eventually(lambda: indexer.hit(block))
+            assert (indexer.hit(2), indexer.hit(block - 1), indexer.statuses()) == (0, 0, {1: "active"})
+
+
+def test_39_engines_of_2_ranks_all_recover_at_once_and_8_at_a_time(tmp_path):
+    first, lock, active, most = free_ports(39 * 4), threading.Lock(), [], []
+
+    def recover(block):
+        with lock:
+            active.append(block)
+            most.append(len(active))
+        time.sleep(0.05)
+        active.remove(block)
+        return {"TreeDump": {"events": [dumped([1, block])], "last_event_id": 6}}
+
+    listed = [
+        {"host": f"127.0.0.1:{first + 4 * n}", "recover_port": first + 4 * n + 2, "instance_id": n} for n in range(39)
+    ]
+    (path := tmp_path / "engines.json").write_text("[]")
+    with Indexer(engines=str(path), dp_size=2, discovery_interval="20ms") as indexer:
+        ports = {(n, rank): first + 4 * n + rank for n in range(39) for rank in (0, 1)}
+        engines = {
+            key: indexer.engine(port=port, recover_port=port + 2, recover=only_for_gaps(lambda _, p=port: recover(p)))
+            for key, port in ports.items()
+        }
+        path.write_text(json.dumps(listed))
+        for engine in engines.values():
+            engine.await_subscriber().sequence = 7
+        for key, engine in engines.items():
+            engine.publish(stored([2], parent=ports[key]), rank=key[1])
+        eventually(lambda: indexer.count("batch") == 78)
+        for (n, rank), port in ports.items():
+            assert indexer.scores(blocks(1, port, 2))[str(n)] == {str(rank): 3 * B, str(1 - rank): B}
+        assert (set(indexer.statuses().values()), len(most)) == ({"active"}, 78)
+        assert 1 < max(most) <= 8
+
+        path.write_text("- host: [\n")  # a bad edit loses nothing
+        time.sleep(0.1)
+        assert len(indexer.statuses()) == 39
+        path.write_text(json.dumps(listed[:1]))
+        eventually(lambda: list(indexer.scores(blocks(1))) == ["0"])
+
+
+def test_a_dns_name_gives_every_rank_of_every_address():
+    with Indexer(dns="localhost", events_port=(first := free_ports(2)), dp_size=2) as indexer:
+        for rank in (0, 1):
+            indexer.engine(port=first + rank).await_subscriber().publish(stored([1]))
+        eventually(lambda: list(indexer.scores(blocks(1)).values()) == [{"0": B, "1": B}])
+
+
+def test_a_registration_that_fails_part_way_is_undone(tmp_path, caplog):
+    (path := tmp_path / "engines.yaml").write_text("[]")
+    with Indexer(engines=str(path), dp_size=2, discovery_interval="20ms") as indexer:
+        indexer.follow(5, rank=1)
+        path.write_text(f"- {{host: '127.0.0.1:{free_ports(2)}', instance_id: 5}}\n- 127.0.0.1:65535\n")
+        eventually(lambda: "instance 5 dp_rank 1 already registered" in caplog.text and "65536" in caplog.text)
+        assert [list(worker["listeners"]) for worker in indexer.http.get("/workers").json()] == [["1"]]
+        indexer.post("/unregister", instance_id=5)
+        eventually(
+            lambda: [list(worker["listeners"]) for worker in indexer.http.get("/workers").json()] == [["0", "1"]]
+        )
