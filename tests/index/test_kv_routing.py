@@ -94,7 +94,7 @@ def test_the_standalone_indexer_follows_a_warm_worker_only_with_its_token(cluste
             endpoints = {"endpoint": where["events"], f"{way}_endpoint": where[way]}
             indexer.post("/register", instance_id=instance, guarded=guarded, **endpoints)
         eventually(lambda: indexer.scores(prompt, cache_salt="s") == {"2": {"0": 64}})
-        assert indexer.scores(prompt[:40], cache_salt="s") == {"2": {"0": 16}}, "the checkpoint after its first chunk"
+        assert indexer.scores(prompt[:40], cache_salt="s") == {"2": {"0": 32}}
         assert indexer.scores(prompt) == {}
 
 

@@ -1,9 +1,9 @@
 """Picks a request's workers and mints its ticket. It does no I/O.
 
 With `kv_aware`, the prefill worker picked has the least `queued + RECENT * recent - CACHED * cached`, all in tokens.
-A cached token outweighs a queued one because computing it again also evicts another. The recent work keeps a prefix
-that every prompt has from drawing them all to one worker. The decode worker is the one with the fewest requests, where
-having the whole prompt cached counts as `CACHED_REQUESTS` fewer.
+A cached token outweighs a queued one because computing it again also evicts another. But for a worker with over `HOT`
+times its share of recent work it counts only once, or a prefix that every prompt has would draw them all there. The
+decode worker picked has the fewest requests, where having the whole prompt cached counts as `CACHED_REQUESTS` fewer.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from disagg.index.prefixes import Match
 from disagg.v1 import contract_pb2
 from disagg.v1 import coordinator_pb2 as pb
 
-CACHED, RECENT, CACHED_REQUESTS = 16.0, 0.1, 2.0
+CACHED, RECENT, HOT, CACHED_REQUESTS = 16.0, 0.1, 1.25, 2.0
 MEMORY = 32  # requests for each prefill worker, over which recent work fades to 1/e
 
 
@@ -54,13 +54,16 @@ class Router:
 
         prefills = (table.taking == pb.ROLE_PREFILL) & untried
         fitting = prefills & (cut <= table.max_tokens)
-        costs = table.queued + RECENT * table.recent - CACHED * usable if is_aware else table.queued
+        costs, count = table.queued, max(1, np.count_nonzero(prefills))
+        if is_aware:
+            is_hot = table.recent > HOT * (table.recent @ prefills) / count
+            costs = costs + RECENT * table.recent - np.where(is_hot, 1, CACHED) * usable
         if not (found := self._best_pair(fitting & (table.requests < table.capacity), costs, decoders)):
             return self._pairing(decode, fallback=self._why_alone(request, decode, decoders, prefills))
         prefill, partners = found
         self._count(prefill)
         table.queued[prefill.row] += cut - usable[prefill.row]
-        table.recent *= 1 - 1 / (MEMORY * np.count_nonzero(prefills))
+        table.recent *= 1 - 1 / (MEMORY * count)
         table.recent[prefill.row] += cut - usable[prefill.row]
         ticket = contract_pb2.Ticket(handoff_id=self._new_id(), cut=cut)
         return self._pairing(self._best(partners, decode_costs), prefill=prefill.worker.peer, ticket=ticket)

@@ -16,6 +16,7 @@ from disagg.errors import OverloadedError, RequestError
 from disagg.index.changes import Removed, Stored
 from disagg.index.holdings import Holdings
 from disagg.index.prefixes import Index, Lookup
+from disagg.index.tokens import WORD
 from disagg.v1 import coordinator_pb2 as pb
 
 _UNBOUNDED = 2**31 - 1
@@ -92,7 +93,7 @@ class Simulation:
             self._outcome.waits.append((arrival.time, self._cluster.overhead))
             return
         worker.queue.append(
-            (arrival, list(itertools.accumulate(arrival.blocks, lambda *pair: hash(pair), initial=0))[1:])
+            (arrival, list(itertools.accumulate(arrival.blocks, lambda *pair: hash(pair) & WORD, initial=0))[1:])
         )
         worker.queued_tokens += arrival.tokens  # a worker looks in its cache only when a prompt's turn comes
         if len(worker.queue) == 1:

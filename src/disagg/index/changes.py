@@ -11,7 +11,7 @@ import msgspec
 
 from disagg.contract.reachable import Reach
 from disagg.index import tokens
-from disagg.index.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, MalformedError, unsigned
+from disagg.index.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, MalformedError, StoredMap, unsigned
 
 TIERS = ("device", "host_pinned", "disk", "external")
 MAX_GROUPS = 256
@@ -126,7 +126,7 @@ class Translator:
 
 def _salt_of(event: BlockStored) -> str | None:
     """Among a first block's extra keys, the adapter's name comes first and the salt last. Media are pairs."""
-    if salt := event.cache_salt or event.request_cache_salt:
+    if isinstance(event, StoredMap) and (salt := event.cache_salt or event.request_cache_salt):
         return str(salt)
     first = event.extra_keys[0] if event.extra_keys and event.parent_block_hash is None else None
     names = [key for key in first or () if isinstance(key, str)]

@@ -20,7 +20,7 @@ class MalformedError(DisaggError):
 
 
 class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
-    """The fields are in the order of vLLM's arrays, up to the last two, which only SGLang's maps have."""
+    """The fields are in the order of the arrays that older releases send. Maps have more."""
 
     block_hashes: list[Hash]
     parent_block_hash: Hash | None
@@ -33,6 +33,9 @@ class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
     group_idx: Count | None = None
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: Count | None = None
+
+
+class StoredMap(BlockStored, tag="BlockStored"):
     locality: Any = None
     ownership: Any = None
     session_id: Any = None
@@ -45,6 +48,9 @@ class BlockRemoved(msgspec.Struct, tag=True, omit_defaults=True):
     block_hashes: list[Hash]
     medium: str | None = None
     group_idx: Count | None = None
+
+
+class _RemovedMap(BlockRemoved, tag="BlockRemoved"):
     locality: Any = None
     ownership: Any = None
 
@@ -73,10 +79,11 @@ class _Envelope(msgspec.Struct, Generic[T], array_like=True):
 
 Event = BlockStored | BlockRemoved | AllBlocksCleared
 _KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_Map = StoredMap | _RemovedMap | AllBlocksCleared
 _Array = _StoredArray | _RemovedArray | _ClearedArray
-_MAP, _ARRAY, _MIXED = map(msgspec.msgpack.Decoder, (Event, _Array, _Envelope[msgspec.Raw]))
+_MAP, _ARRAY, _MIXED = map(msgspec.msgpack.Decoder, (_Map, _Array, _Envelope[msgspec.Raw]))
 _UNIFORM: list["msgspec.msgpack.Decoder[Any]"] = [
-    msgspec.msgpack.Decoder(kind) for kind in (_Envelope[Event], _Envelope[_Array])
+    msgspec.msgpack.Decoder(kind) for kind in (_Envelope[_Map], _Envelope[_Array])
 ]  # in one pass
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from disagg.cache.table import Table
 from disagg.contract.layout import Group, Layout
-from disagg.index.events import BlockRemoved, BlockStored, Event
+from disagg.index.events import BlockRemoved, BlockStored, Event, StoredMap
 
 _ALWAYS = ("parent_block_hash", "lora_id", "lora_name")
 
@@ -42,11 +42,11 @@ class Journal:
 
     def _event(
         self, number: int, group: Group, hashes: list[int], parent: int | None, tokens: Sequence[int]
-    ) -> BlockStored:
+    ) -> StoredMap:
         kinds = {"state": "mamba", "mla": "sliding_window_mla" if group.window else "mla_attention"}
         kind = kinds.get(group.kind, "sliding_window" if group.window else "full_attention")
         ids = msgspec.Raw(msgspec.msgpack.encode(list(tokens)))
-        return BlockStored([*hashes], parent, ids, self._size, None, "GPU", None, None, number, kind, group.window)
+        return StoredMap([*hashes], parent, ids, self._size, None, "GPU", None, None, number, kind, group.window)
 
     def _add(self, event: Event) -> None:
         if not self._events:
