@@ -27,9 +27,9 @@ def write_stubs(root):
 def show(name, value):
     if value is PydanticUndefined:
         return "required"
-    if name in ("cache_size", "message_size", "staging_size"):
+    if name in ("cache_size", "message_size", "staging_size", "size"):
         return f"`{format_size(value).replace(' ', '')}`"
-    if name.endswith(("_timeout", "_interval", "_wait")):
+    if name.endswith(("timeout", "_interval", "_wait")):
         return f"`{value:g}s`"
     text = f"[{', '.join(value)}]" if isinstance(value, tuple) else str(value)
     return "unset" if value in (None, (), {}) else f"`{text.lower() if isinstance(value, bool) else text}`"

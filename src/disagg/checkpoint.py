@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from disagg.config.schema import ModelConfig
+from disagg.config.schema import ModelConfig, cache_folder
 from disagg.errors import SettingError
 
 RANDOM = "random:"
@@ -80,8 +80,7 @@ def _locate(model: ModelConfig, weights: bool) -> Path:
 
 
 def _random_model(architecture: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "disagg" / "random-models-v1" / architecture
+    folder = cache_folder() / "random-models-v1" / architecture
     if not architecture.isidentifier():
         raise _bad_model(f'"{architecture}" is not the name of an architecture. Write it like random:kimi_linear.')
     if not folder.is_dir():  # in a child, since making it takes torch

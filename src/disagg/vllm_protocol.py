@@ -11,6 +11,7 @@ from disagg.contract.slices import Ticket
 from disagg.errors import ConfigError
 
 VERSIONS = ("0.32", "0.35")
+EVENTS_SECRET = "DISAGG_EVENTS_SECRET"  # in a server's environment, if the relay of its KV events is guarded
 
 
 def check_version(version: str) -> None:

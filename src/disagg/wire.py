@@ -110,7 +110,9 @@ def prefill_request(request: GenerateRequest, skip: int = 0) -> PrefillRequest:
 def prefill_report(reply: PrefillReply, queued_ms: float = 0.0) -> Report:
     """Prefill's part of a report. `queued_ms` is how long the request had waited before it got there."""
     queue_ms, prefill_ms = round(queued_ms + reply.queue_ms, 3), round(reply.prefill_ms, 3)
-    return Report(prefill_cached_tokens=reply.cached_tokens, queue_ms=queue_ms, prefill_ms=prefill_ms)
+    report = Report(queue_ms=queue_ms, prefill_ms=prefill_ms, store_miss=reply.store_miss or None)
+    report.prefill_cached_tokens, report.store_tokens = reply.cached_tokens, reply.store_tokens
+    return report
 
 
 def encode_failure(error: DisaggError) -> pb.Failure:

@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 import transformers
-from support.commands import ROOT, run, started, up, write_config
+from support.commands import ROOT, is_running, run, started, up, write_config
 from support.local import free_address, greedy
 from support.oracle import SMOL, assert_as_generate, prompt_of
 from support.waiting import eventually
@@ -19,13 +18,6 @@ from support.waiting import eventually
 from disagg.cli.chaos import footprint
 
 LENGTHS = (2, 3, 15, 16, 17, 18, 31, 32, 33, 34, 41, 48, 49, 50, 64, 65)
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def post(url, prompt):

@@ -208,3 +208,30 @@ def test_a_registration_that_fails_part_way_is_undone(tmp_path, caplog):
         eventually(
             lambda: [list(worker["listeners"]) for worker in indexer.http.get("/workers").json()] == [["0", "1"]]
         )
+
+
+def test_a_restart_is_noticed_though_the_sequence_runs_on_or_its_dump_fails_at_first():
+    answers = []
+    with Indexer() as indexer:
+        engine = indexer.follow(recover=lambda query: NOTHING if query else answers.pop(0))
+        engine.publish(stored([1]), rank=5)
+        eventually(lambda: indexer.hit(1))
+        half_sound = {"events": [dumped([7]), {"event": {"data": {"stored": {"blocks": [{"block_hash": 1}]}}}}]}
+        answers += [None, {"TreeDump": half_sound | {"last_event_id": 0}}]
+        answers += [{"TreeDump": {"events": [dumped([2])], "last_event_id": 0}}] * 3
+        engine.restart()
+        engine.sequence = 1
+        engine.publish(stored([3], parent=2), rank=5)
+        eventually(lambda: indexer.hit(2, 3) == 2)
+        assert (indexer.hit(1), indexer.hit(7), indexer.statuses()) == (0, 0, {1: "active"})
+
+
+def test_after_a_dump_a_removal_finds_a_main_group_of_any_number_and_noise_moves_nothing():
+    with Indexer() as indexer:
+        engine = indexer.follow(recover=lambda _: {"TreeDump": {"events": [dumped([1, 2])], "last_event_id": 4}})
+        eventually(lambda: indexer.hit(1, 2) == 2)
+        engine.sequence = 5
+        engine.send(b"", b"garbage!", b"junk")
+        engine.publish(removed(2, group_idx=3))
+        eventually(lambda: indexer.hit(1, 2) == 1)
+        assert (indexer.count("malformed"), indexer.statuses()) == (1, {1: "active"})

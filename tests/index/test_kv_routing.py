@@ -89,7 +89,7 @@ def test_the_standalone_indexer_follows_a_warm_worker_only_with_its_token(cluste
     name = cluster.complete(prompt := prompt_of(65, way), 1, cache_salt="s").json()["disagg"]["prefill_worker"]
     where = cluster.worker(name)["events"]
     assert httpx.get(f"{where['recover']}/kv_recover", trust_env=False).status_code == 401
-    with Indexer(security={"token": "sesame"}, block_size=16) as indexer:
+    with Indexer(security={"token": "sesame"}, block_size=16, api_key="key") as indexer:
         for instance, guarded in ((1, False), (2, True)):
             endpoints = {"endpoint": where["events"], f"{way}_endpoint": where[way]}
             indexer.post("/register", instance_id=instance, guarded=guarded, **endpoints)

@@ -51,7 +51,7 @@ def test_it_agrees_with_sets_of_prefixes_and_so_does_its_dump(steps, questions):
     for replica in replicas:
         dump = dumps.encode((0, 0, 0, change) for change in replica.holdings.dump()) | {"last_event_id": 0}
         twin = Replica(copy, None)
-        assert all(map(twin.apply, dumps.decode_recovery(msgspec.json.encode({"TreeDump": dump}))[0].changes()))
+        assert all(map(twin.apply, dumps.decode_recovery(msgspec.json.encode({"TreeDump": dump})).changes))
     for prompt in questions:
         expected = {}
         for rank, (main, state) in enumerate(zip(held, states, strict=True)):

@@ -84,6 +84,8 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
         "preemptions": 0,
         "retries": 0,
         "resumes": 0,
+        "store_tokens": 0,
+        "store_miss": None,
     }
 
 

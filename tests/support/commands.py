@@ -17,6 +17,13 @@ def run(*arguments, **options):
     return subprocess.run([*DISAGG, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def write_config(folder, **sections):
     """Ports are free ones unless given. JSON is YAML."""
     path = folder / "config.yaml"

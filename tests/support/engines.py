@@ -149,6 +149,7 @@ class Indexer:
             asyncio.new_event_loop(),
         )
         self.http = httpx.Client(base_url=f"http://{settings['address']}", timeout=60, trust_env=False)
+        self.http.headers.update({"Authorization": "Bearer key"} if security else {})
 
     def __enter__(self):
         async def serve():

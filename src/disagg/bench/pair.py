@@ -1,9 +1,7 @@
 """Drives a source and a destination process."""
 
 import os
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,6 +9,7 @@ from typing import Any, Self
 from disagg.bench.contenders import Json
 from disagg.bench.ends import Line, encode_workload
 from disagg.bench.workload import Workload
+from disagg.children import spawn
 from disagg.config.schema import TransferConfig
 from disagg.errors import ConfigError, DisaggError
 
@@ -73,14 +72,8 @@ class Pair:
         self._ask({"do": "spin", "core": None}, {"do": "spin", "core": self.cores[0] if busy else None})
 
     def _spawn(self, hello: Json, environment: Mapping[str, str]) -> Line:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "disagg", "bench-end"]
-            self._processes.append(
-                subprocess.Popen(
-                    command, stdin=theirs.fileno(), stdout=2, env={**os.environ, **environment}, start_new_session=True
-                )
-            )
+        process, ours = spawn("disagg", "bench-end", environment={**os.environ, **environment})
+        self._processes.append(process)
         (line := Line(ours)).send(hello)
         return line
 

@@ -66,10 +66,10 @@ class PagedCache:
         """Give `table` what it takes to compute tokens [start, stop): all of it, or nothing."""
         return self._claim(table, start, stop, Hit())
 
-    def chunk_end(self, table: Table, end: int, most: int) -> int:
-        """Where the next chunk of a prompt should stop, so that state can be checkpointed after it."""
+    def chunk_end(self, table: Table, end: int, most: int, *, stored: bool = False) -> int:
+        """Where the next chunk of a prompt should stop, so that state can be checkpointed, or `stored`, after it."""
         start, stop = table.computed, min(end, table.computed + most)
-        if not (self._states and self._prefixes):
+        if not (self._states and (self._prefixes or stored)):
             return stop
         edge = stop // self.block_size * self.block_size if stop < end else end
         return min(place for place in (stop, edge, *table.marks) if place > start)

@@ -79,6 +79,15 @@ class Storage:
             values |= {f"{group.name}.{name}": t[index].cpu() for name, t in self.tensors[group.name].items()}
         return values
 
+    def read_block(self, group: str, block: int) -> bytes:
+        """Each tensor in turn, as [layer, token, head, ...]. The prefix store keeps these bytes."""
+        return b"".join(as_bytes(tensor[:, block].cpu()) for tensor in self.tensors[group].values())
+
+    def write_block(self, group: str, block: int, data: memoryview) -> None:
+        for tensor in self.tensors[group].values():
+            part, data = bytearray(data[: (target := tensor[:, block]).nbytes]), data[target.nbytes :]
+            target.copy_(torch.frombuffer(part, dtype=target.dtype).view(target.shape))
+
     def close(self) -> None:
         while self.replay:
             self.replay.popitem()[1].release()

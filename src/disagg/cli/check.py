@@ -9,11 +9,13 @@ from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES
 from disagg.config.values import format_size
 from disagg.errors import SettingError
+from disagg.store.settings import check_store
 
 
 def run_check(loaded: Loaded, as_json: bool) -> None:
     config, notices = loaded.config, console(progress=True)
     check_ports(config, SECTIONS)
+    check_store(config)
     checkpoint = Checkpoint(config.model, weights=False)
 
     from disagg.engine.parallel import check_devices

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES
 from disagg.config.values import any_port, host_of, join_address, split_address
 from disagg.errors import ConfigError, UnavailableError
+from disagg.store.settings import check_store
 
 POLL_SECONDS = 0.2
 _STOP_SECONDS = 8.0  # from SIGINT to SIGKILL
@@ -40,11 +42,13 @@ class Backoff:
         self.restart_at = now + self.pause
 
 
-def on_free_ports(loaded: Loaded, changes: Mapping[str, object]) -> Loaded:
-    """For `disagg verify`, so that it can run beside a cluster that is serving the same config."""
+@contextlib.contextmanager
+def apart(loaded: Loaded, changes: Mapping[str, object]) -> Iterator[Loaded]:
+    """Free ports and an embedded store of its own, so that `verify` can run beside a cluster with the same config."""
     ports = {f"{section}.address": any_port(getattr(loaded.config, section).address) for section in SECTIONS}
     unset = {f"{role}.{key}": None for role in ROLES for key in ("advertise", "events")}
-    return loaded.override({**ports, **unset, **changes}, "disagg verify")
+    with tempfile.TemporaryDirectory(prefix="disagg-store-") as folder:
+        yield loaded.override({**ports, **unset, "store.path": folder, **changes}, "disagg verify")
 
 
 @contextlib.contextmanager
@@ -77,13 +81,15 @@ class Cluster:
         self._reachable_at = self._started  # a probe may fail for a while on a machine that is busy loading
         self._backoffs: dict[str, Backoff] = {}
         check_ports(loaded.config, SECTIONS)
+        check_store(loaded.config)
         with contextlib.ExitStack() as held:  # all at once, so that two keys with one port are caught too
             bound = {name: held.enter_context(bind(address, key)) for name, address, key in addresses(loaded.config)}
             chosen = {
                 key: join_address(host_of(address), bound[name].getsockname()[1])
                 for name, address, key in addresses(loaded.config)
-                if name in ("coordinator", "gateway") and not split_address(address)[1]
+                if name in ("coordinator", "gateway", "store") and not split_address(address)[1]
             }
+        self._names = list(bound)
         self._loaded = loaded.override(chosen, "a free port")
         self.config = self._loaded.config
 
@@ -91,10 +97,10 @@ class Cluster:
         self._progress(f"finding {self.config.model.name}")
         self.checkpoint = Checkpoint(self.config.model, weights=True)
         try:
-            for name, _, _ in addresses(self.config):
+            for name in self._names:
                 self.children[name] = self._spawn(name)
                 self._backoffs[name] = Backoff(time.monotonic(), self._longest_pause)
-            self._progress(f"loading it in {len(self.children) - 2} workers")
+            self._progress(f"loading it in {sum(self.config.pool(role).workers for role in ROLES)} workers")
             self._wait_until_ready()
         except BaseException:
             self.__exit__()
@@ -168,6 +174,8 @@ class Cluster:
         ]:
             raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
         ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
+        if any(worker.load.store.get("is_up") for worker in status.workers):
+            ready.add("store")
         with contextlib.suppress(httpx.HTTPError):
             if (
                 ready >= self.children.keys() - {"gateway"}

@@ -303,6 +303,15 @@ def gateway_process(
         run_gateway(loaded.config, launched)
 
 
+@app.command("store", rich_help_panel=_ALONE)
+def store_process(config: ConfigFile = None, address: Listen = None, launched: Launched = False) -> None:
+    """Run a Mooncake store for the prefill workers: its master, and store.size of memory."""
+    from disagg.cli.process import run_store
+
+    with _configured(config, launched=launched, address=("store.address", address)) as loaded:
+        run_store(loaded.config, launched)
+
+
 @app.command("indexer", rich_help_panel=_ALONE)
 def indexer_process(
     config: ConfigFile = None,

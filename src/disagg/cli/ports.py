@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from disagg import rpc
 from disagg.addresses import check_exposure
 from disagg.config.schema import ROLES, Config
-from disagg.config.values import join_address, split_address
+from disagg.config.values import any_port, join_address, split_address
 
 SECTIONS = ("coordinator", "gateway", *ROLES)
 
@@ -15,6 +15,8 @@ def addresses(config: Config) -> Iterator[tuple[str, str, str]]:
     """Each process's name, its address, and the key that sets it."""
     yield "coordinator", config.coordinator.address, "coordinator.address"
     yield "gateway", config.gateway.address, "gateway.address"
+    if config.store.backend == "mooncake" and config.store.address is None:
+        yield "store", any_port(config.coordinator.address), "store.address"
     for role in ROLES:
         host, port = split_address(config.pool(role).address)
         for index in range(config.pool(role).workers):

@@ -21,6 +21,7 @@ import uvloop
 from disagg.addresses import bind
 from disagg.cli.ports import check_ports
 from disagg.config.schema import Config, Role
+from disagg.store.settings import check_store
 
 
 def run_coordinator(config: Config, launched: bool) -> None:
@@ -35,6 +36,8 @@ def run_coordinator(config: Config, launched: bool) -> None:
 def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> None:
     _prepare(name or role, launched)
     check_ports(config, [role])
+    if role == "prefill":
+        check_store(config, needs_address=True)
     bind(config.pool(role).address, f"{role}.address").close()  # a busy port is better found before the model loads
     logging.getLogger(__name__).info("loading %s", config.model.name)
     if config.pool(role).engine == "vllm":
@@ -56,6 +59,14 @@ def run_gateway(config: Config, launched: bool) -> None:
     from disagg.gateway.server import serve_gateway
 
     asyncio.run(_until_signalled(functools.partial(serve_gateway, config)))
+
+
+def run_store(config: Config, launched: bool) -> None:
+    _prepare("store", launched)
+    from disagg.store.server import serve_store
+
+    check_store(config.model_copy(update={"store": config.store.model_copy(update={"backend": "mooncake"})}), True)
+    asyncio.run(_until_signalled(lambda _: serve_store(config.store), drains=False))
 
 
 def run_indexer(config: Config) -> None:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from disagg import wire
-from disagg.cli.cluster import Cluster, interruptible, on_free_ports
+from disagg.cli.cluster import Cluster, apart, interruptible
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
@@ -30,7 +30,7 @@ NEW_TOKENS = 6
 NEW_TOKENS_WITH_DRAFTS = 24  # so that some are accepted, and later steps build on that
 _COUNTS = (
     *("kv_bytes", "state_bytes", "recomputed_tokens"),
-    *("prefill_cached_tokens", "decode_cached_tokens", "draft_tokens", "accepted_draft_tokens"),
+    *("prefill_cached_tokens", "decode_cached_tokens", "draft_tokens", "accepted_draft_tokens", "store_tokens"),
 )
 MAX_AUDIT_BYTES = 96 * 2**20  # of one prompt's cache; as float32 it must fit in a gRPC message
 
@@ -47,7 +47,7 @@ class Case:
 def run_verify(loaded: Loaded, as_json: bool) -> bool:
     changes = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     progress = console(progress=True)
-    with interruptible(), Cluster(on_free_ports(loaded, changes), progress) as cluster:
+    with interruptible(), apart(loaded, changes) as own, Cluster(own, progress) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
@@ -104,6 +104,8 @@ def _cases(config: Config, workers: list[coordinator_pb2.Worker], layout: Layout
     first, *tails = (rng.choices(range(vocab_size), k=k) for k in (shared, shared // 3, shared // 3))
     prompts += [first, first, *(first[: shared - len(tail)] + tail for tail in tails)]
     routes += pairs[:1] * 4
+    if config.store.backend != "none":  # another prefill worker, if there is one, can then load it
+        prompts, routes = [*prompts, first], [*routes, pairs[-1]]
 
     cases = []
     for number, (prompt, (prefill, decode)) in enumerate(zip(prompts, routes, strict=True)):

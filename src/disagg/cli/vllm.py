@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
-import functools
 import importlib.metadata
 import json
 import os
@@ -16,17 +14,17 @@ import grpc
 from disagg import rpc
 from disagg.addresses import bind, reachable
 from disagg.checkpoint import Checkpoint
+from disagg.children import stop_with_parent
 from disagg.cli.status import fetch_status
 from disagg.config.schema import LONGEST_MATCH, Config, Role
 from disagg.config.values import any_port, gpu_index, host_of, join_address
 from disagg.errors import ConfigError, SettingError, UnavailableError
-from disagg.index.publisher import Publisher
+from disagg.index.publisher import Publisher, secret_for
 from disagg.index.sockets import Endpoints
 from disagg.v1.worker_pb2 import DrainRequest
 from disagg.v1.worker_pb2_grpc import ConnectorStub
-from disagg.vllm_protocol import Settings, api_key, check_version, connector_config
+from disagg.vllm_protocol import EVENTS_SECRET, Settings, api_key, check_version, connector_config
 
-_SET_PARENT_DEATH_SIGNAL = 1  # so that vLLM does not outlive this process, even if that is killed
 _STOP_SECONDS = 6.0  # less than the launcher gives this process
 
 
@@ -88,6 +86,8 @@ def command_for(
     if token := config.security.secret:
         environment |= {"DISAGG_TOKEN": token, "VLLM_API_KEY": str(api_key(config.security))}
         arguments.append("--middleware=disagg.connectors.vllm.guard.EveryRoute")
+    if events and events[1].secret:
+        environment[EVENTS_SECRET] = events[1].secret
     if pool.threads:
         environment |= {"OMP_NUM_THREADS": str(pool.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     gpus = [index for index in map(gpu_index, devices) if index is not None]
@@ -106,7 +106,7 @@ async def serve_vllm(config: Config, role: Role, name: str | None, leave: asynci
     name = name or f"{role}-{secrets.token_hex(3)}"
     # vLLM's own publisher would listen on every interface, unguarded, and has no /kv_recover.
     with (
-        contextlib.closing(Publisher(config.pool(role), role, config.security.secret)) as publisher,
+        contextlib.closing(Publisher(config.pool(role), role, secret_for(config.security))) as publisher,
         publisher.relaying() as inlet,
     ):
         await _run(config, name, leave, *command_for(config, role, name, port, (inlet, publisher.endpoints)))
@@ -121,7 +121,7 @@ async def _run(
         stdout=2,
         env=os.environ | environment,
         start_new_session=True,
-        preexec_fn=functools.partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM)),
+        preexec_fn=stop_with_parent(),
     )
     endings = [asyncio.create_task(server.wait()), asyncio.create_task(_drain(config, name, leave))]
     try:

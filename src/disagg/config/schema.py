@@ -2,6 +2,7 @@
 
 import hmac
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -43,6 +44,10 @@ def _from_environment(name: str) -> str | None:
         return parse_secret(os.environ[name]) if os.environ.get(name) else None
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "disagg"
 
 
 class ModelConfig(Section):
@@ -299,8 +304,24 @@ class SecurityConfig(Section):
 
 
 class StoreConfig(Section):
-    backend: Annotated[Literal["none"], AnyCase] = "none"
-    """The shared prefix store. There is none."""
+    backend: Annotated[Literal["none", "embedded", "mooncake"], AnyCase] = "none"
+    """The [prefix store](store.md) that prefill workers share."""
+    size: Annotated[Size, Field(ge=2**16)] = 4 * 2**30
+    """The most that an embedded store holds, or the memory of a Mooncake store that disagg starts."""
+    path: Annotated[str, Field(min_length=1)] | None = None
+    """An embedded store's folder. By default `~/.cache/disagg/store`."""
+    address: Address | None = None
+    """A Mooncake master. Unless it is given, `disagg up` starts one."""
+    protocol: Annotated[Literal["tcp", "rdma"], AnyCase] = "tcp"
+    """How Mooncake moves values."""
+    retention: Annotated[Count, Field(ge=0)] | None = None
+    """Keep windows and state only every so many tokens, and at each prompt's end. 0 keeps only the latter."""
+    timeout: Duration = 1.0
+    """For each lookup, and each 32MiB loaded. After that the prompt is computed."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path).expanduser() if self.path else cache_folder() / "store"
 
 
 class DebugConfig(Section):

@@ -40,6 +40,28 @@ class Reach:
         used = self.used(length)
         return range(used.start, used.stop + self.extra) if length else used
 
+    def mask(
+        self, blocks: range, alignment: int | None, retention: int | None = None, prompt_tokens: int | None = None
+    ) -> list[bool] | None:
+        """Which of these blocks a hit can need, or None for all of them.
+
+        With no `retention` a hit may end at any multiple of `alignment`, which gives the lookup mask. With one, it may
+        end only at its multiples, and where a repeat of the prompt would.
+        """
+        if self.tail is None or alignment is None or (self.is_state and retention is None):
+            return None
+        kept, period = self.tail + self.extra, (alignment if retention is None else retention) // self.block_size
+        if 0 < period <= kept:
+            return None
+        repeat = 0
+        if retention is not None and prompt_tokens is not None:
+            repeat = (prompt_tokens - 1) // alignment * alignment // self.block_size + self.extra
+        return [
+            (period > 0 and block >= self.extra and (block - self.extra) % period >= period - kept)
+            or repeat - kept <= block < repeat
+            for block in blocks
+        ]
+
 
 def alignment(groups: Sequence[Reach]) -> int:
     return math.lcm(*(group.block_size for group in groups))
@@ -52,13 +74,18 @@ def longest_hit(groups: Sequence[Reach], limit: int, present: Callable[[int, int
     groups' own hits. A missing block rules out every length past its start, and the search goes on from there.
     """
     step = alignment(groups)
+    length = max(0, limit - max((group.extra * group.block_size for group in groups), default=0)) // step * step
+    return longest_within(groups, length, step, present)
+
+
+def longest_within(groups: Sequence[Reach], length: int, step: int, present: Callable[[int, int], bool]) -> int:
+    """The largest multiple of `step`, up to `length`, that these groups accept."""
 
     def lowered(index: int, length: int) -> int:
         group = groups[index]
         missing = next((block for block in group.needed(length) if not present(index, block)), None)
         return length if missing is None else max(0, missing - group.extra) * group.block_size // step * step
 
-    length = max(0, limit - max((group.extra * group.block_size for group in groups), default=0)) // step * step
     for index in (index for index, group in enumerate(groups) if group.tail is None):
         length = lowered(index, length)
     tails = [index for index, group in enumerate(groups) if group.tail is not None]

@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import socket
-import subprocess
-import sys
 
 import msgspec
 
+from disagg.children import spawn
 from disagg.config.schema import Config
 from disagg.coordinator.registry import Member, Registry
 from disagg.coordinator.router import Hits
@@ -77,10 +75,7 @@ class Hints:
     async def run(self) -> None:
         await self._is_wanted.wait()
         while True:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                command = [sys.executable, "-P", "-m", "disagg.index.sidecar"]
-                process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, start_new_session=True)
+            process, ours = spawn("disagg.index.sidecar")
             try:
                 with ours, contextlib.suppress(EOFError, ConnectionError):
                     await self._listen(*await asyncio.open_connection(sock=ours))

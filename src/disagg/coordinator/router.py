@@ -54,7 +54,7 @@ class Router:
 
         prefills = (table.taking == pb.ROLE_PREFILL) & untried
         fitting = prefills & (cut <= table.max_tokens)
-        costs, count = table.queued, max(1, np.count_nonzero(prefills))
+        costs, count = table.queued, max(1, int(np.count_nonzero(prefills)))
         if is_aware:
             is_hot = table.recent > HOT * (table.recent @ prefills) / count
             costs = costs + RECENT * table.recent - np.where(is_hot, 1, CACHED) * usable

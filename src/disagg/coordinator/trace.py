@@ -47,7 +47,11 @@ def read_trace(path: Path, block_size: int) -> Trace:
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
     if not trace.arrivals:
-        raise ConfigError("\n".join([*trace.problems[:3], f"{path}: it has no request that can be read."]))
+        raise ConfigError(
+            "\n".join(
+                [*trace.problems[:3], f"{path}: it has no request that can be read. Each line must be one JSON object."]
+            )
+        )
     start = min(arrival.time for arrival in trace.arrivals)
     trace.arrivals = sorted((a._replace(time=a.time - start) for a in trace.arrivals), key=lambda arrival: arrival.time)
     return trace

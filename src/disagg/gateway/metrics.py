@@ -25,6 +25,8 @@ class Metrics:
         self._retries = self._counter("retries", "Times a request went on with another worker", "role")
         self._preemptions = self._counter("preemptions", "Times a request lost its blocks to an older one")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in a worker's prefix cache", "role")
+        self._store_tokens = self._counter("store_tokens", "Prompt tokens loaded from the prefix store")
+        self._store_misses = self._counter("store_misses", "Prompts for which the prefix store failed", "cause")
         self._drafts = self._counter("draft_tokens", "Draft tokens verified", "outcome")
         self._stages = self._histogram(
             "handoff_stage_seconds", "Time that committed handoffs spent in a stage", "stage"
@@ -48,6 +50,9 @@ class Metrics:
             return
         self._fallbacks.inc(report.HasField("fallback"))
         self._cached.labels("prefill").inc(report.prefill_cached_tokens)
+        self._store_tokens.inc(report.store_tokens)
+        if report.store_miss:
+            self._store_misses.labels(report.store_miss).inc()
         self._cached.labels("decode").inc(report.decode_cached_tokens)
         if report.HasField("transport"):
             self._handoffs.labels(report.transport).inc()

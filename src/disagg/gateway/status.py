@@ -26,6 +26,7 @@ def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
                     if name not in ("handoffs", "draining")
                 },
                 "transports": list(status.load.transports),
+                "store": dict(status.load.store) or None,
                 "index": status.index or None,
                 "events": {key: getattr(status.worker.events, key) or None for key in ("events", "replay", "recover")},
             }

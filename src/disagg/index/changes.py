@@ -59,6 +59,11 @@ class Translator:
         """The main group's block size, if that is larger than the index's."""
         return next((size for group, size in self._too_large.items() if self._main in (None, group)), None)
 
+    def learn(self, change: Change) -> None:
+        """From a change that came some other way."""
+        if isinstance(change, Stored) and change.reach and change.group is not None:
+            self._others.setdefault(change.group, change.reach)
+
     def translate(self, event: Event) -> Change | None:
         if isinstance(event, AllBlocksCleared):
             self._salts.clear()
@@ -69,8 +74,10 @@ class Translator:
             unsigned(event.block_hashes),
         )
         if isinstance(event, BlockRemoved):
-            is_main = group == self._main or (self._main is None and not group and group not in self._others)
-            for block in hashes if self._salts and (is_main or self._main is None) else ():
+            # A dump does not say which group is the main one, so until that is seen any unknown group may be.
+            may_be_main = group not in self._others and self._kinds.get(group, _MAIN[0]) in _MAIN
+            is_main = group == self._main or (self._main is None and may_be_main)
+            for block in hashes if self._salts and not tier and (is_main or self._main is None) else ():
                 self._salts.pop(block, None)
             return Removed(hashes, tier, None if is_main else group)
         if group >= MAX_GROUPS:

@@ -4,8 +4,8 @@ Dynamo's format has only the main group. The others' changes go in `group_events
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -48,30 +48,35 @@ class _Event(msgspec.Struct):
     reach: Reach | None = None
 
 
-class Recovered(msgspec.Struct):
+class _Answer(msgspec.Struct):
     events: list[_Event]
     last_event_id: int
     group_events: list[_Event] = []
 
-    def changes(self) -> Iterator[Change]:
-        changes = map(_decode, (*self.events, *self.group_events))
-        return (change for change in changes if change is not None)
-
 
 class _Reply(msgspec.Struct):
-    Events: Recovered | None = None
-    TreeDump: Recovered | None = None
+    Events: _Answer | None = None
+    TreeDump: _Answer | None = None
+    TooNew: Any = None
 
 
-def decode_recovery(body: bytes) -> tuple[Recovered, bool]:
-    """Also whether it is all that the rank holds."""
+class Recovered(NamedTuple):
+    changes: list[Change]
+    last: int  # the sequence number that they lead up to
+    is_whole: bool  # they are all that the rank holds
+
+
+def decode_recovery(body: bytes) -> Recovered:
     try:
         reply = msgspec.json.decode(body, type=_Reply)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise MalformedError(f"its answer is malformed: {error}") from None
-    if (recovered := reply.TreeDump or reply.Events) is None:
+    if (answer := reply.TreeDump or reply.Events) is None:
+        if reply.TooNew is not None:
+            return Recovered([], -1, False)
         raise MalformedError(f"it answered {body[:200].decode(errors='replace')}")
-    return recovered, reply.TreeDump is not None
+    changes = [change for change in map(_decode, (*answer.events, *answer.group_events)) if change is not None]
+    return Recovered(changes, answer.last_event_id, reply.TreeDump is not None)
 
 
 def encode(changes: Iterable[tuple[int, int, int, Change]]) -> Json:

@@ -7,12 +7,13 @@ parent and a removed block. What only a dump needs is kept in flat arrays, at a 
 
 import contextlib
 import ctypes
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from disagg.contract.reachable import Reach, longest_hit
+from disagg.contract.reachable import Reach, alignment, longest_within
 from disagg.index.changes import TIERS, Change, Removed, Stored
 
 STEP, KEY_MASK = 0x9E3779B97F4A7C15, 2**60 - 1  # key = parent's * STEP + content, from 1. Python keeps 60 bits in less
@@ -35,6 +36,9 @@ class _Chains:
     twins: Counter[int] = field(default_factory=Counter)  # further blocks with one key: two images, say
     # Each stored block's hash, its parent's (its own, if it has none) and its content's. Removed ones linger.
     log: tuple["array[int]", ...] = field(default_factory=lambda: tuple(array("Q") for _ in range(3)))
+
+    def copy(self) -> "_Chains":
+        return _Chains({}, self.keys.copy(), log=tuple(column[:] for column in self.log))
 
     def records(self) -> dict[int, tuple[int, int, int]]:
         return {record[0]: record for record in zip(*self.log, strict=True) if record[0] in self.keys}
@@ -99,21 +103,13 @@ class Holdings:
                 name = next((tier[name] for tier in held if name in tier), None)
             return any(name in tier for tier in held)
 
-        reaches = [*(group.reach for group in groups), Reach(self._size, is_state=True)]  # the last only aligns
-        return longest_hit(reaches, blocks * self._size, lambda g, block: g == len(groups) or present(g, block))
+        step = math.lcm(self._size, alignment(reaches := [group.reach for group in groups]))
+        return longest_within(reaches, blocks * self._size // step * step, step, present)
 
     def dump(self) -> Iterator[Stored]:
-        """Changes that rebuild it. Blocks that follow a removed one are left out, as no hit can reach them."""
-        known: set[int | None] = {None}
-        for tier, chains in enumerate(self._main):
-            yield from _runs(chains, known, tier)
-        for number, group in self.groups.items():
-            yield Stored([], None, [], 0, number, group.reach)
-            for run in _runs(self._spare, {None}, 0) if self._spare else ():
-                if all(block in group.tiers[0] for block in run.hashes):
-                    yield run._replace(group=number, reach=group.reach)
-            for tier, blocks in enumerate(group.tiers):
-                yield from (Stored([block], before, [], tier, number, group.reach) for block, before in blocks.items())
+        """Changes that rebuild it as it is now. Only a quick copy is made before it returns."""
+        groups = {n: _Group(group.reach, [tier.copy() for tier in group.tiers]) for n, group in self.groups.items()}
+        return _dump([chains.copy() for chains in self._main], self._spare and self._spare.copy(), groups)
 
     def _all_chains(self) -> list[_Chains]:
         return self._main if self._spare is None else [self._spare]
@@ -145,8 +141,8 @@ class Holdings:
         for block in hashes:
             if (key := chains.keys.pop(block, None)) is None:
                 continue
-            if key in chains.twins:
-                chains.twins -= {key: 1}
+            if twins := chains.twins.pop(key, 0):
+                chains.twins.update({key: twins - 1} if twins > 1 else ())
             elif others := chains.holders[key] ^ self.bit:
                 chains.holders[key] = others
             else:
@@ -163,6 +159,20 @@ class Holdings:
         self.groups[number].tiers[change.tier].update(zip(change.hashes, [change.parent, *change.hashes], strict=False))
         if self._spare is not None and change.contents:
             self._store(self._spare, change)
+
+
+def _dump(main: list[_Chains], spare: _Chains | None, groups: dict[int, _Group]) -> Iterator[Stored]:
+    """Blocks that follow a removed one are left out, as no hit can reach them."""
+    known: set[int | None] = {None}
+    for tier, chains in enumerate(main):
+        yield from _runs(chains, known, tier)
+    for number, group in groups.items():
+        yield Stored([], None, [], 0, number, group.reach)
+        for run in _runs(spare, {None}, 0) if spare else ():
+            if all(block in group.tiers[0] for block in run.hashes):
+                yield run._replace(group=number, reach=group.reach)
+        for tier, blocks in enumerate(group.tiers):
+            yield from (Stored([block], before, [], tier, number, group.reach) for block, before in blocks.items())
 
 
 def _runs(chains: _Chains, known: set[int | None], tier: int) -> Iterator[Stored]:

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import urllib.parse
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -118,8 +118,9 @@ class Publisher:
             last = {"last_event_id": (newest := self._next - 1)}
             if start is not None and start > newest:
                 return {"TooNew": {"requested_start": start, "requested_end": end, "newest_available": max(0, newest)}}
+            numbered: Iterable[tuple[int, Change]]
             if start is None or start < self._buffer[0][0]:
-                kind, numbered = "TreeDump", list(enumerate[Change](self._mirror.holdings.dump()))
+                kind, numbered = "TreeDump", enumerate[Change](self._mirror.holdings.dump())
             else:
                 kind, numbered = "Events", [(n, c) for n, _, changes in self._buffer if n >= start for c in changes]
         return {kind: dumps.encode((0, 0, *change) for change in numbered) | last}

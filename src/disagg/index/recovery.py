@@ -43,7 +43,7 @@ class Recovery:
             raise PeerLostError(f"{endpoints.replay} did not finish a replay: {error or 'it timed out'}") from None
         return batches
 
-    async def download(self, endpoints: Endpoints, start: int | None, end: int | None) -> tuple[Recovered, bool]:
+    async def download(self, endpoints: Endpoints, start: int | None, end: int | None) -> Recovered:
         """With no `start`, or one that is too old, it is all that the rank holds, and says so."""
         url, body = str(endpoints.recover).rstrip("/").removesuffix("/kv_recover") + "/kv_recover", bytearray()
         wanted = {name: value for name, value in (("start", start), ("end", end)) if value is not None}
@@ -60,7 +60,7 @@ class Recovery:
                         raise PeerLostError(f"{url} sent over {MAX_BYTES} bytes")
         except (TimeoutError, httpx.HTTPError, httpx.InvalidURL) as error:
             raise PeerLostError(f"{url} failed: {str(error).partition(chr(10))[0] or 'it timed out'}") from None
-        return decode_recovery(bytes(body))
+        return await asyncio.to_thread(decode_recovery, bytes(body))
 
     async def close(self) -> None:
         await self._http.aclose()

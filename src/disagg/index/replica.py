@@ -20,6 +20,7 @@ class Replica:
         return list(filter(self.apply, changes))
 
     def apply(self, change: Change) -> bool:
+        self.translator.learn(change)
         if not (is_placed := self._index.apply(self.holdings, change)):
             self._drop("orphan", "stored blocks follow one that it never announced, or has removed")
         return is_placed

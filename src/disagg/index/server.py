@@ -98,6 +98,8 @@ class Indexer(Collector):
 
     def _register(self, body: bytes) -> Response:
         new = msgspec.json.decode(body, type=_Registration)
+        if new.guarded and not self._config.index.key:  # or any caller could have the key sent to a server of theirs
+            raise ConfigError("to register a guarded worker, the indexer needs index.api_key")
         secret = self._config.security.secret if new.guarded else None
         ranks = {new.dp_rank or 0: Endpoints(new.endpoint, new.replay_endpoint, new.recover_endpoint, secret)}
         self._fleet.register(new.name, new.block_size or self._config.index.block_size, new.instance_id, ranks)

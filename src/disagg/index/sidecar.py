@@ -11,6 +11,7 @@ import socket
 
 import msgspec
 import uvloop
+import zmq
 
 from disagg.config.schema import IndexConfig
 from disagg.index.holdings import spare_memory
@@ -34,9 +35,10 @@ class Sidecar:
             earlier.close()
         if command.endpoints:
             index = self._indexes.setdefault(command.block_size, Index(command.block_size))
-            self._subscriptions[command.row] = Subscription(
-                index, command.endpoints, self._recovery, bit=1 << command.row
-            )
+            with contextlib.suppress(zmq.ZMQError):  # it then has no status, and is routed by load
+                self._subscriptions[command.row] = Subscription(
+                    index, command.endpoints, self._recovery, bit=1 << command.row
+                )
         self._indexes = {size: index for size, index in self._indexes.items() if index.ranks}
 
     def answer(self, ask: Ask) -> Answer:

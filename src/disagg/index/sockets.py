@@ -30,7 +30,7 @@ class Endpoints:
     def check(self) -> None:
         for endpoint in filter(lambda endpoint: endpoint is not None, (self.events, self.replay)):
             tcp = _TCP.fullmatch(str(endpoint))
-            if not (0 < int(tcp[2]) < 65536 if tcp else re.fullmatch(r"ipc://[^\0]{1,100}", str(endpoint))):
+            if not (0 < int(tcp[2]) < 65536 if tcp else re.fullmatch(r"ipc://[ -~]{1,100}", str(endpoint))):
                 raise ConfigError(f"invalid ZMQ endpoint `{endpoint}`: write it like tcp://10.0.0.5:5557")
         if self.recover is not None and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", self.recover, re.ASCII):
             raise ConfigError(f"invalid recover endpoint `{self.recover}`: write it like http://10.0.0.5:5757")

@@ -40,21 +40,31 @@ class _Fetched:
     batches: list[tuple[int, bytes]] = field(default_factory=list)
     download: Recovered | None = None
 
+    @property
+    def last(self) -> int:
+        return self.download.last if self.download else self.batches[-1][0] if self.batches else -1
+
 
 class Subscription:
-    """With a `bit` it is one rank. Otherwise each batch may name its own, and `rank` is for those that do not."""
+    """It is one `rank` if it has a `bit` or gives dumps. Otherwise each batch may name its own."""
 
     def __init__(
         self, index: Index, endpoints: Endpoints, recovery: Recovery, *, rank: int = 0, bit: int | None = None
     ) -> None:
         self.endpoints, self.counts, self.lost = endpoints, Counter[str](), ""  # the last is why it is degraded
-        self._index, self._recovery, self._rank, self._is_one_rank = index, recovery, rank, bit is not None
+        self._index, self._recovery, self._rank, self._is_one_rank = (
+            index,
+            recovery,
+            rank,
+            bool(bit or endpoints.recover),
+        )
+        self._can_recover = bool(endpoints.replay or endpoints.recover)
         self._inbox, self._warned_at = Inbox(endpoints), dict[str, float]()
         self.replicas = {rank: Replica(index, self._note, bit)}
         self._expected, self._in_doubt, self._is_recovering = 0, False, False
         self._first_digest: int | None = None
         self._last_digest: int | None = None
-        self._has_heard_live, self._retry_at, self._yielded_at = False, math.inf, 0.0
+        self._last_live, self._retry_at, self._yielded_at = -1, math.inf, 0.0
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -73,17 +83,7 @@ class Subscription:
     async def _run(self) -> None:
         while True:
             try:
-                async with asyncio.timeout(None if self._retry_at == math.inf else self._retry_at - time.monotonic()):
-                    await self._inbox.wait()
-            except TimeoutError:
-                pass
-            try:
-                if time.monotonic() >= self._retry_at:
-                    await self._resynchronise()
-                elif (frames := self._inbox.take()) is None:
-                    await self._on_connected()
-                elif batch := read_frames(frames):
-                    await self._on_live(*batch)
+                await self._step()
             except MalformedError as error:
                 self._note("malformed", str(error))
             except Exception as error:
@@ -91,52 +91,76 @@ class Subscription:
                 self._degrade(repr(error))
             await self._give_way()
 
+    async def _step(self) -> None:
+        try:
+            async with asyncio.timeout(None if self._retry_at == math.inf else self._retry_at - time.monotonic()):
+                await self._inbox.wait()
+            is_due = time.monotonic() >= self._retry_at
+        except TimeoutError:
+            is_due = True
+        if is_due:
+            await self._resynchronise()
+        elif (frames := self._inbox.take()) is None:
+            await self._on_connected()
+        elif batch := read_frames(frames):
+            await self._on_live(*batch)
+
     async def _on_connected(self) -> None:
-        """An idle publisher says nothing of what it holds, so it is asked. Its first live batch makes that needless."""
+        """An idle publisher says nothing of what it holds, so it is asked, unless a live batch comes first."""
         self._in_doubt = self._expected > 0
-        if not (self.endpoints.replay or self.endpoints.recover):
+        if not self._can_recover:
             return
-        fetching, waiting = asyncio.create_task(self._fetch(None)), asyncio.create_task(self._inbox.wait())
+        fetching, waiting = asyncio.create_task(self._try_to_fetch(None)), asyncio.create_task(self._inbox.wait())
         try:
             await asyncio.wait([fetching, waiting], return_when=asyncio.FIRST_COMPLETED)
-            with contextlib.suppress(DisaggError):
-                if fetching.done():
-                    await self._adopt(fetching.result())
+            if fetching.done():
+                await self._adopt(fetching.result())
+        except DisaggError as error:
+            self._degrade(f"it did not say what it holds: {error}")
         finally:
             fetching.cancel()
             waiting.cancel()
 
     async def _on_live(self, sequence: int, payload: bytes) -> None:
-        begins_anew = not sequence and self._has_heard_live and xxh3_64_intdigest(payload) != self._first_digest
-        if sequence < self._expected and (self._in_doubt or begins_anew):
+        begins_anew = not sequence and self._last_live >= 0 and xxh3_64_intdigest(payload) != self._first_digest
+        if sequence < self._expected and (self._in_doubt or begins_anew or (self.lost and sequence < self._last_live)):
             self._note("restart", "it has restarted, so its blocks are dropped")
             self._forget()
-        self._has_heard_live = True
-        if sequence > self._expected:
+        if sequence > self._expected or (self._in_doubt and self._can_recover):
+            decode_batch(payload)  # or noise could move the sequence
             await self._fill_gap(sequence)
         if sequence < self._expected:
             self.counts["repeated"] += 1
         else:
             self._apply(sequence, payload)
-        self._in_doubt = False
+        self._last_live, self._in_doubt = sequence, False
 
     async def _fill_gap(self, end: int) -> None:
-        config, problem = self._recovery.config, "it has no endpoint to recover them from"
-        self.counts["gap"] += 1
+        problem = "recovery stopped short of them" if self._can_recover else "it has no endpoint to recover them from"
+        self.counts["gap"] += end > self._expected
         self._is_recovering = True
-        for attempt in range(config.tries if self.endpoints.replay or self.endpoints.recover else 0):
-            await asyncio.sleep(attempt and config.retry_wait * 2 ** (attempt - 1))
-            try:
-                await self._adopt(await self._fetch(end))
-                problem = "recovery stopped short of them"
-            except DisaggError as error:
-                problem = str(error)
-            if self._expected >= end:
-                break
-        self._is_recovering = False
+        try:
+            if self._can_recover:
+                await self._adopt(await self._try_to_fetch(end))
+        except DisaggError as error:
+            problem = str(error)
+        finally:
+            self._is_recovering = False
         if self._expected < end:
             self._degrade(f"batches {self._expected} to {end - 1} are lost: {problem}")
             self._expected = end
+        elif self._in_doubt:
+            self._degrade(f"it may have restarted: {problem}")
+
+    async def _try_to_fetch(self, end: int | None) -> _Fetched:
+        config = self._recovery.config
+        for attempt in range(config.tries - 1):
+            with contextlib.suppress(DisaggError):
+                fetched = await self._fetch(end)
+                if end is None or fetched.last >= end - 1 or fetched.is_whole or self._in_doubt:
+                    return fetched
+            await asyncio.sleep(config.retry_wait * 2**attempt)
+        return await self._fetch(end)
 
     async def _resynchronise(self) -> None:
         with contextlib.suppress(DisaggError):
@@ -159,13 +183,13 @@ class Subscription:
             except DisaggError:
                 if not endpoints.recover:
                     raise
-        download, is_whole = await self._recovery.download(endpoints, start, end)
-        return _Fetched(is_whole, download=download)
+        download = await self._recovery.download(endpoints, start, end)
+        return _Fetched(download.is_whole, download=download)
 
     async def _fetch_whole(self, complete: bool = True) -> _Fetched:
         if self.endpoints.recover:
-            download, is_whole = await self._recovery.download(self.endpoints, None, None)
-            return _Fetched(is_whole, download=download)
+            download = await self._recovery.download(self.endpoints, None, None)
+            return _Fetched(download.is_whole or download.last < 0, download=download)
         batches = await self._recovery.replay(self.endpoints, 0)
         if complete and (not batches or batches[0][0]):
             raise PeerLostError("its replay no longer goes back to its start")
@@ -181,11 +205,11 @@ class Subscription:
                 self._apply(sequence, payload)
             await self._give_way()
         if download := fetched.download:
-            for change in download.changes():
+            for change in download.changes:
                 self.replicas[self._rank].apply(change)
                 await self._give_way()
-            self._expected, self._last_digest = max(self._expected, download.last_event_id + 1), None
-        self.counts["recovery"] += bool(fetched.batches or download)
+            self._expected, self._last_digest = max(self._expected, download.last + 1), None
+        self.counts["recovery"] += fetched.last >= 0
         self._in_doubt = False
 
     def _apply(self, sequence: int, payload: bytes) -> None:
@@ -199,16 +223,18 @@ class Subscription:
                 self.replicas[rank] = Replica(self._index, self._note)
             self.replicas[rank].hear(events)
         except MalformedError as error:
+            if self.endpoints.recover:  # it may have had removals
+                self._retry_at = min(self._retry_at, time.monotonic() + self._recovery.config.resync_interval)
             return self._note("malformed", f"batch {sequence}: {error}")
         self.counts["batch"] += 1
-        if self.lost and any(isinstance(event, AllBlocksCleared) for event in events):
+        if self.lost and (not sequence or any(isinstance(event, AllBlocksCleared) for event in events)):
             self.lost, self._retry_at = "", math.inf
         return None
 
     def _forget(self) -> None:
         for replica in self.replicas.values():
             replica.restart()
-        self._expected, self._has_heard_live, self._in_doubt, self.lost, self._retry_at = 0, False, False, "", math.inf
+        self._expected, self._last_live, self._in_doubt, self.lost, self._retry_at = 0, -1, False, "", math.inf
 
     def _degrade(self, why: str) -> None:
         for replica in self.replicas.values():
@@ -218,7 +244,7 @@ class Subscription:
         self._schedule_retry()
 
     def _schedule_retry(self) -> None:
-        can_retry = self.lost and (self.endpoints.replay or self.endpoints.recover)
+        can_retry = self.lost and self._can_recover
         self._retry_at = time.monotonic() + self._recovery.config.resync_interval if can_retry else math.inf
 
     async def _give_way(self) -> None:

@@ -25,17 +25,19 @@ _sym_db = _symbol_database.Default()
 from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64isagg/v1/coordinator.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"\x7f\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x1a\n\x12transfer_addresses\x18\x04 \x03(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\x12\x13\n\x0btakes_pings\x18\x06 \x01(\x08\",\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\"\x85\x02\n\x06Worker\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.disagg.v1.Role\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12\x1f\n\x05model\x18\x06 \x01(\x0b\x32\x10.disagg.v1.Model\x12\x10\n\x08\x63\x61pacity\x18\x07 \x01(\x05\x12\x0e\n\x06probes\x18\x08 \x01(\x08\x12+\n\x06\x65vents\x18\t \x01(\x0b\x32\x16.disagg.v1.EventSourceH\x00\x88\x01\x01\x42\t\n\x07_events\"b\n\x0b\x45ventSource\x12\x0e\n\x06\x65vents\x18\x01 \x01(\t\x12\x0e\n\x06replay\x18\x02 \x01(\t\x12\x0f\n\x07recover\x18\x03 \x01(\t\x12\x12\n\nblock_size\x18\x04 \x01(\x05\x12\x0e\n\x06secret\x18\x05 \x01(\t\"\xd8\x02\n\x04Load\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x14\n\x0c\x62locks_total\x18\x03 \x01(\x03\x12\x15\n\rblocks_in_use\x18\x04 \x01(\x03\x12\x13\n\x0bslots_total\x18\x05 \x01(\x03\x12\x14\n\x0cslots_in_use\x18\x06 \x01(\x03\x12\x12\n\ntransports\x18\x07 \x03(\t\x12\x16\n\x0estale_messages\x18\x08 \x01(\x03\x12\x11\n\tfallbacks\x18\t \x01(\x03\x12\x13\n\x0bpreemptions\x18\n \x01(\x03\x12\x15\n\rblocks_cached\x18\x0b \x01(\x03\x12\x14\n\x0cslots_cached\x18\x0c \x01(\x03\x12\x15\n\rblocks_pinned\x18\r \x01(\x03\x12%\n\x08handoffs\x18\x0e \x03(\x0b\x32\x13.disagg.v1.Progress\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\"L\n\x08Progress\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0b\n\x03\x63ut\x18\x02 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x03 \x01(\x05\x12\r\n\x05stage\x18\x04 \x01(\t\"M\n\rRegisterReply\x12\x1a\n\x12heartbeat_interval\x18\x01 \x01(\x01\x12\x14\n\x07refusal\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_refusal\"D\n\x04\x42\x65\x61t\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04load\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.Load\"\x10\n\x0eHeartbeatReply\"\x81\x02\n\x0bPairRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12$\n\x05model\x18\x03 \x01(\x0b\x32\x10.disagg.v1.ModelH\x00\x88\x01\x01\x12\x1d\n\x04lost\x18\x04 \x03(\x0b\x32\x0f.disagg.v1.Peer\x12\'\n\x06\x66\x61iled\x18\x05 \x01(\x0b\x32\x12.disagg.v1.PairingH\x01\x88\x01\x01\x12\x0f\n\x07resumed\x18\x06 \x01(\x08\x12\x0f\n\x07weights\x18\x07 \x01(\t\x12\x0e\n\x06tokens\x18\x08 \x01(\x0c\x12\x12\n\ncache_salt\x18\t \x01(\tB\x08\n\x06_modelB\t\n\x07_failed\"\xd9\x01\n\x07Pairing\x12\x1f\n\x06\x64\x65\x63ode\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12%\n\x07prefill\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.PeerH\x00\x88\x01\x01\x12&\n\x06ticket\x18\x03 \x01(\x0b\x32\x11.disagg.v1.TicketH\x01\x88\x01\x01\x12\x15\n\x08\x66\x61llback\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12\x0f\n\x07weights\x18\x06 \x01(\tB\n\n\x08_prefillB\t\n\x07_ticketB\x0b\n\t_fallback\"c\n\tPairReply\x12%\n\x07pairing\x18\x01 \x01(\x0b\x32\x12.disagg.v1.PairingH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"Q\n\x0b\x44\x65\x63laration\x12!\n\x06layout\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\"\x89\x01\n\x0fValidateRequest\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12&\n\x06source\x18\x02 \x01(\x0b\x32\x16.disagg.v1.Declaration\x12+\n\x0b\x64\x65stination\x18\x03 \x01(\x0b\x32\x16.disagg.v1.Declaration\"E\n\rValidateReply\x12(\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\" \n\rStatusRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"}\n\x0cWorkerStatus\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Worker\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1d\n\x04load\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.Load\x12\x12\n\x05index\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_index\"P\n\x08Mismatch\x12\x0f\n\x07prefill\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\t\x12#\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.disagg.v1.Failure\"\xbd\x02\n\x0bStatusReply\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.disagg.v1.WorkerStatus\x12\'\n\nmismatches\x18\x02 \x03(\x0b\x32\x13.disagg.v1.Mismatch\x12\x11\n\tcan_serve\x18\x03 \x01(\x08\x12\x11\n\tvalidated\x18\x04 \x01(\x03\x12\x34\n\x07refused\x18\x05 \x03(\x0b\x32#.disagg.v1.StatusReply.RefusedEntry\x12(\n\x0bunreachable\x18\x06 \x03(\x0b\x32\x13.disagg.v1.Mismatch\x12\x0f\n\x07probing\x18\x07 \x01(\x05\x12\x14\n\x0chints_missed\x18\x08 \x01(\x03\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\xb5\x02\n\x0b\x43oordinator\x12\x37\n\x08Register\x12\x11.disagg.v1.Worker\x1a\x18.disagg.v1.RegisterReply\x12\x39\n\tHeartbeat\x12\x0f.disagg.v1.Beat\x1a\x19.disagg.v1.HeartbeatReply(\x01\x12\x34\n\x04Pair\x12\x16.disagg.v1.PairRequest\x1a\x14.disagg.v1.PairReply\x12@\n\x08Validate\x12\x1a.disagg.v1.ValidateRequest\x1a\x18.disagg.v1.ValidateReply\x12:\n\x06Status\x12\x18.disagg.v1.StatusRequest\x1a\x16.disagg.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64isagg/v1/coordinator.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"\x7f\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x1a\n\x12transfer_addresses\x18\x04 \x03(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\x12\x13\n\x0btakes_pings\x18\x06 \x01(\x08\",\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\"\x85\x02\n\x06Worker\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.disagg.v1.Role\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12\x1f\n\x05model\x18\x06 \x01(\x0b\x32\x10.disagg.v1.Model\x12\x10\n\x08\x63\x61pacity\x18\x07 \x01(\x05\x12\x0e\n\x06probes\x18\x08 \x01(\x08\x12+\n\x06\x65vents\x18\t \x01(\x0b\x32\x16.disagg.v1.EventSourceH\x00\x88\x01\x01\x42\t\n\x07_events\"b\n\x0b\x45ventSource\x12\x0e\n\x06\x65vents\x18\x01 \x01(\t\x12\x0e\n\x06replay\x18\x02 \x01(\t\x12\x0f\n\x07recover\x18\x03 \x01(\t\x12\x12\n\nblock_size\x18\x04 \x01(\x05\x12\x0e\n\x06secret\x18\x05 \x01(\t\"\xb1\x03\n\x04Load\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x14\n\x0c\x62locks_total\x18\x03 \x01(\x03\x12\x15\n\rblocks_in_use\x18\x04 \x01(\x03\x12\x13\n\x0bslots_total\x18\x05 \x01(\x03\x12\x14\n\x0cslots_in_use\x18\x06 \x01(\x03\x12\x12\n\ntransports\x18\x07 \x03(\t\x12\x16\n\x0estale_messages\x18\x08 \x01(\x03\x12\x11\n\tfallbacks\x18\t \x01(\x03\x12\x13\n\x0bpreemptions\x18\n \x01(\x03\x12\x15\n\rblocks_cached\x18\x0b \x01(\x03\x12\x14\n\x0cslots_cached\x18\x0c \x01(\x03\x12\x15\n\rblocks_pinned\x18\r \x01(\x03\x12%\n\x08handoffs\x18\x0e \x03(\x0b\x32\x13.disagg.v1.Progress\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12)\n\x05store\x18\x10 \x03(\x0b\x32\x1a.disagg.v1.Load.StoreEntry\x1a,\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"L\n\x08Progress\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0b\n\x03\x63ut\x18\x02 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x03 \x01(\x05\x12\r\n\x05stage\x18\x04 \x01(\t\"M\n\rRegisterReply\x12\x1a\n\x12heartbeat_interval\x18\x01 \x01(\x01\x12\x14\n\x07refusal\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_refusal\"D\n\x04\x42\x65\x61t\x12\x1d\n\x04peer\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1d\n\x04load\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.Load\"\x10\n\x0eHeartbeatReply\"\x81\x02\n\x0bPairRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12$\n\x05model\x18\x03 \x01(\x0b\x32\x10.disagg.v1.ModelH\x00\x88\x01\x01\x12\x1d\n\x04lost\x18\x04 \x03(\x0b\x32\x0f.disagg.v1.Peer\x12\'\n\x06\x66\x61iled\x18\x05 \x01(\x0b\x32\x12.disagg.v1.PairingH\x01\x88\x01\x01\x12\x0f\n\x07resumed\x18\x06 \x01(\x08\x12\x0f\n\x07weights\x18\x07 \x01(\t\x12\x0e\n\x06tokens\x18\x08 \x01(\x0c\x12\x12\n\ncache_salt\x18\t \x01(\tB\x08\n\x06_modelB\t\n\x07_failed\"\xd9\x01\n\x07Pairing\x12\x1f\n\x06\x64\x65\x63ode\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12%\n\x07prefill\x18\x02 \x01(\x0b\x32\x0f.disagg.v1.PeerH\x00\x88\x01\x01\x12&\n\x06ticket\x18\x03 \x01(\x0b\x32\x11.disagg.v1.TicketH\x01\x88\x01\x01\x12\x15\n\x08\x66\x61llback\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12\x0f\n\x07weights\x18\x06 \x01(\tB\n\n\x08_prefillB\t\n\x07_ticketB\x0b\n\t_fallback\"c\n\tPairReply\x12%\n\x07pairing\x18\x01 \x01(\x0b\x32\x12.disagg.v1.PairingH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"Q\n\x0b\x44\x65\x63laration\x12!\n\x06layout\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\"\x89\x01\n\x0fValidateRequest\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12&\n\x06source\x18\x02 \x01(\x0b\x32\x16.disagg.v1.Declaration\x12+\n\x0b\x64\x65stination\x18\x03 \x01(\x0b\x32\x16.disagg.v1.Declaration\"E\n\rValidateReply\x12(\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\" \n\rStatusRequest\x12\x0f\n\x07refresh\x18\x01 \x01(\x08\"}\n\x0cWorkerStatus\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Worker\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1d\n\x04load\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.Load\x12\x12\n\x05index\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_index\"P\n\x08Mismatch\x12\x0f\n\x07prefill\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\t\x12#\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.disagg.v1.Failure\"\xbd\x02\n\x0bStatusReply\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.disagg.v1.WorkerStatus\x12\'\n\nmismatches\x18\x02 \x03(\x0b\x32\x13.disagg.v1.Mismatch\x12\x11\n\tcan_serve\x18\x03 \x01(\x08\x12\x11\n\tvalidated\x18\x04 \x01(\x03\x12\x34\n\x07refused\x18\x05 \x03(\x0b\x32#.disagg.v1.StatusReply.RefusedEntry\x12(\n\x0bunreachable\x18\x06 \x03(\x0b\x32\x13.disagg.v1.Mismatch\x12\x0f\n\x07probing\x18\x07 \x01(\x05\x12\x14\n\x0chints_missed\x18\x08 \x01(\x03\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\xb5\x02\n\x0b\x43oordinator\x12\x37\n\x08Register\x12\x11.disagg.v1.Worker\x1a\x18.disagg.v1.RegisterReply\x12\x39\n\tHeartbeat\x12\x0f.disagg.v1.Beat\x1a\x19.disagg.v1.HeartbeatReply(\x01\x12\x34\n\x04Pair\x12\x16.disagg.v1.PairRequest\x1a\x14.disagg.v1.PairReply\x12@\n\x08Validate\x12\x1a.disagg.v1.ValidateRequest\x1a\x18.disagg.v1.ValidateReply\x12:\n\x06Status\x12\x18.disagg.v1.StatusRequest\x1a\x16.disagg.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg.v1.coordinator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_LOAD_STOREENTRY']._loaded_options = None
+  _globals['_LOAD_STOREENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREPLY_REFUSEDENTRY']._loaded_options = None
   _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=2637
-  _globals['_ROLE']._serialized_end=2700
+  _globals['_ROLE']._serialized_start=2726
+  _globals['_ROLE']._serialized_end=2789
   _globals['_PEER']._serialized_start=68
   _globals['_PEER']._serialized_end=195
   _globals['_MODEL']._serialized_start=197
@@ -45,37 +47,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EVENTSOURCE']._serialized_start=507
   _globals['_EVENTSOURCE']._serialized_end=605
   _globals['_LOAD']._serialized_start=608
-  _globals['_LOAD']._serialized_end=952
-  _globals['_PROGRESS']._serialized_start=954
-  _globals['_PROGRESS']._serialized_end=1030
-  _globals['_REGISTERREPLY']._serialized_start=1032
-  _globals['_REGISTERREPLY']._serialized_end=1109
-  _globals['_BEAT']._serialized_start=1111
-  _globals['_BEAT']._serialized_end=1179
-  _globals['_HEARTBEATREPLY']._serialized_start=1181
-  _globals['_HEARTBEATREPLY']._serialized_end=1197
-  _globals['_PAIRREQUEST']._serialized_start=1200
-  _globals['_PAIRREQUEST']._serialized_end=1457
-  _globals['_PAIRING']._serialized_start=1460
-  _globals['_PAIRING']._serialized_end=1677
-  _globals['_PAIRREPLY']._serialized_start=1679
-  _globals['_PAIRREPLY']._serialized_end=1778
-  _globals['_DECLARATION']._serialized_start=1780
-  _globals['_DECLARATION']._serialized_end=1861
-  _globals['_VALIDATEREQUEST']._serialized_start=1864
-  _globals['_VALIDATEREQUEST']._serialized_end=2001
-  _globals['_VALIDATEREPLY']._serialized_start=2003
-  _globals['_VALIDATEREPLY']._serialized_end=2072
-  _globals['_STATUSREQUEST']._serialized_start=2074
-  _globals['_STATUSREQUEST']._serialized_end=2106
-  _globals['_WORKERSTATUS']._serialized_start=2108
-  _globals['_WORKERSTATUS']._serialized_end=2233
-  _globals['_MISMATCH']._serialized_start=2235
-  _globals['_MISMATCH']._serialized_end=2315
-  _globals['_STATUSREPLY']._serialized_start=2318
-  _globals['_STATUSREPLY']._serialized_end=2635
-  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_start=2589
-  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_end=2635
-  _globals['_COORDINATOR']._serialized_start=2703
-  _globals['_COORDINATOR']._serialized_end=3012
+  _globals['_LOAD']._serialized_end=1041
+  _globals['_LOAD_STOREENTRY']._serialized_start=997
+  _globals['_LOAD_STOREENTRY']._serialized_end=1041
+  _globals['_PROGRESS']._serialized_start=1043
+  _globals['_PROGRESS']._serialized_end=1119
+  _globals['_REGISTERREPLY']._serialized_start=1121
+  _globals['_REGISTERREPLY']._serialized_end=1198
+  _globals['_BEAT']._serialized_start=1200
+  _globals['_BEAT']._serialized_end=1268
+  _globals['_HEARTBEATREPLY']._serialized_start=1270
+  _globals['_HEARTBEATREPLY']._serialized_end=1286
+  _globals['_PAIRREQUEST']._serialized_start=1289
+  _globals['_PAIRREQUEST']._serialized_end=1546
+  _globals['_PAIRING']._serialized_start=1549
+  _globals['_PAIRING']._serialized_end=1766
+  _globals['_PAIRREPLY']._serialized_start=1768
+  _globals['_PAIRREPLY']._serialized_end=1867
+  _globals['_DECLARATION']._serialized_start=1869
+  _globals['_DECLARATION']._serialized_end=1950
+  _globals['_VALIDATEREQUEST']._serialized_start=1953
+  _globals['_VALIDATEREQUEST']._serialized_end=2090
+  _globals['_VALIDATEREPLY']._serialized_start=2092
+  _globals['_VALIDATEREPLY']._serialized_end=2161
+  _globals['_STATUSREQUEST']._serialized_start=2163
+  _globals['_STATUSREQUEST']._serialized_end=2195
+  _globals['_WORKERSTATUS']._serialized_start=2197
+  _globals['_WORKERSTATUS']._serialized_end=2322
+  _globals['_MISMATCH']._serialized_start=2324
+  _globals['_MISMATCH']._serialized_end=2404
+  _globals['_STATUSREPLY']._serialized_start=2407
+  _globals['_STATUSREPLY']._serialized_end=2724
+  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_start=2678
+  _globals['_STATUSREPLY_REFUSEDENTRY']._serialized_end=2724
+  _globals['_COORDINATOR']._serialized_start=2792
+  _globals['_COORDINATOR']._serialized_end=3101
 # @@protoc_insertion_point(module_scope)

@@ -50,18 +50,22 @@ class PrefillRequest(_message.Message):
     def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., incarnation: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ..., audit_from: _Optional[int] = ...) -> None: ...
 
 class PrefillReply(_message.Message):
-    __slots__ = ("failure", "cached_tokens", "audit_digest", "queue_ms", "prefill_ms")
+    __slots__ = ("failure", "cached_tokens", "audit_digest", "queue_ms", "prefill_ms", "store_tokens", "store_miss")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     AUDIT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    STORE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STORE_MISS_FIELD_NUMBER: _ClassVar[int]
     failure: _contract_pb2.Failure
     cached_tokens: int
     audit_digest: bytes
     queue_ms: float
     prefill_ms: float
-    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., audit_digest: _Optional[bytes] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ...) -> None: ...
+    store_tokens: int
+    store_miss: str
+    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., audit_digest: _Optional[bytes] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., store_tokens: _Optional[int] = ..., store_miss: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "seed", "logprobs", "ignore_eos")
@@ -106,7 +110,7 @@ class Logprob(_message.Message):
     def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens", "queue_ms", "commit_ms", "messages", "retries", "resumes")
+    __slots__ = ("handoff_id", "prefill_worker", "decode_worker", "transport", "kv_bytes", "state_bytes", "prefill_cached_tokens", "decode_cached_tokens", "recomputed_tokens", "accepted_draft_tokens", "fallback", "prefill_ms", "transfer_ms", "preemptions", "draft_tokens", "queue_ms", "commit_ms", "messages", "retries", "resumes", "store_tokens", "store_miss")
     HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +131,8 @@ class Report(_message.Message):
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     RESUMES_FIELD_NUMBER: _ClassVar[int]
+    STORE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STORE_MISS_FIELD_NUMBER: _ClassVar[int]
     handoff_id: str
     prefill_worker: str
     decode_worker: str
@@ -147,7 +153,9 @@ class Report(_message.Message):
     messages: int
     retries: int
     resumes: int
-    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., commit_ms: _Optional[float] = ..., messages: _Optional[int] = ..., retries: _Optional[int] = ..., resumes: _Optional[int] = ...) -> None: ...
+    store_tokens: int
+    store_miss: str
+    def __init__(self, handoff_id: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., prefill_cached_tokens: _Optional[int] = ..., decode_cached_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., fallback: _Optional[str] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., preemptions: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., commit_ms: _Optional[float] = ..., messages: _Optional[int] = ..., retries: _Optional[int] = ..., resumes: _Optional[int] = ..., store_tokens: _Optional[int] = ..., store_miss: _Optional[str] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top", "finish_reason", "report", "audit_logits")

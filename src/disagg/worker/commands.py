@@ -70,8 +70,19 @@ class Read(msgspec.Struct, tag=True):
     stop: int
 
 
+class Load(msgspec.Struct, tag=True):
+    hashes: list[bytes]
+    blocks: dict[str, dict[int, int]]  # by group and ordinal
+
+
+class Save(msgspec.Struct, tag=True):
+    hashes: list[bytes]
+    blocks: dict[str, dict[int, int]]
+    touched: dict[str, int]  # how many of a group's first blocks to mark as used
+
+
 Order = Recycle | CopyState | Advance | Cancel  # carried out at once, in turn, with no answer
-Call = Step | Send | Receive | Read
+Call = Step | Send | Receive | Read | Load | Save
 
 
 class Answer(msgspec.Struct):
@@ -80,7 +91,7 @@ class Answer(msgspec.Struct):
     number: int
     failure: bytes = b""  # a Failure message
     setting: tuple[str, str] | None = None  # in its place, a SettingError's key and problem
-    address: str = ""
+    text: str = ""  # its address, or why a load missed
     receipt: Receipt | None = None
     values: dict[str, tuple[str, list[int], bytes]] | None = None  # dtype, shape and bytes
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -57,8 +57,15 @@ class Engine:
 
     async def read(self, table: Table, start: int, stop: int) -> dict[str, torch.Tensor]:
         """`Storage.read`, with every rank's heads."""
-        answers = map(asyncio.wrap_future, self.ranks.ask(commands.Read(table.blocks, start, stop))[1])
-        return join_ranks(self.layout, await uninterrupted(asyncio.gather(*answers)))
+        return join_ranks(self.layout, await self.call(commands.Read(table.blocks, start, stop)))
+
+    async def call(self, call: commands.Call) -> list[Any]:
+        """Every rank's answer. Neither an error nor a cancel is raised until all have finished."""
+        answers = map(asyncio.wrap_future, self.ranks.ask(call)[1])
+        results = await uninterrupted(asyncio.gather(*answers, return_exceptions=True))
+        for error in (result for result in results if isinstance(result, BaseException)):
+            raise error
+        return list(results)
 
     def check_request(self, tokens: Sequence[int], to_generate: int, audit: bool) -> None:
         if not tokens:

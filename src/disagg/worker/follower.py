@@ -5,9 +5,6 @@ import functools
 import logging
 import os
 import select
-import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,6 +16,7 @@ import torch
 from disagg import wire
 from disagg.cache.storage import as_bytes
 from disagg.checkpoint import Checkpoint
+from disagg.children import spawn
 from disagg.engine.probe import plan_cache
 from disagg.errors import DisaggError, PeerLostError, SettingError
 from disagg.transfer.handoff import Receipt
@@ -35,10 +33,7 @@ class Follower:
 
     def __init__(self, setup: Setup) -> None:
         self._rank, self._stall_timeout = setup.rank, setup.config.transfer.stall_timeout
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "disagg", "rank"]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, start_new_session=True)
+        self._process, ours = spawn("disagg", "rank")
         self._pipe, self._lock = Connection(ours.detach()), threading.Lock()
         self.ready, self.gone = Future[str](), Future[DisaggError]()
         self._calls: dict[int, Future[Any]] = {0: self.ready}
@@ -82,7 +77,7 @@ class Follower:
                 elif answer.failure:
                     future.set_exception(wire.decode_failure(Failure.FromString(answer.failure)))
                 else:
-                    future.set_result(answer.address or answer.receipt or _tensors(answer))
+                    future.set_result(answer.text or answer.receipt or _tensors(answer))
             self._process.kill()  # which also ends any collective that waits for it
             fate = "fell silent and was killed"
         status = self._process.wait()
@@ -129,7 +124,7 @@ def follow() -> None:
                 rank.obey(command)
                 continue
             result = rank.call(number, command)
-            if isinstance(command, commands.Step):
+            if isinstance(command, commands.Step | commands.Load | commands.Save):
                 result.add_done_callback(fail_as_one)
             result.add_done_callback(functools.partial(reply, number))
     return None
@@ -151,7 +146,7 @@ def _answer(number: int, future: Future[Any]) -> Answer:
         return Answer(number, failure=wire.encode_failure(error).SerializeToString())
     match result := future.result():
         case str():
-            return Answer(number, address=result)
+            return Answer(number, text=result)
         case Receipt():
             return Answer(number, receipt=result)
         case dict():

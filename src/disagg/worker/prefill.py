@@ -21,6 +21,7 @@ from disagg.v1 import worker_pb2_grpc as service
 from disagg.worker import commands
 from disagg.worker.engine import Engine, fence
 from disagg.worker.ranks import Joint
+from disagg.worker.stored import StoredPrefixes, Visit
 
 
 class PrefillService(service.PrefillServicer):
@@ -31,6 +32,7 @@ class PrefillService(service.PrefillServicer):
         self._places = asyncio.Semaphore(self._config.max_requests)
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
+        self._store = StoredPrefixes(engine, shelf.client) if (shelf := engine.ranks.own.shelf) else None
 
     def attach(self, server: grpc.aio.Server) -> None:
         service.add_PrefillServicer_to_server(self, server)
@@ -42,6 +44,7 @@ class PrefillService(service.PrefillServicer):
     def load(self) -> coordinator_pb2.Load:
         load = self._engine.load()
         load.requests, load.blocks_pinned = len(self._tickets), load.blocks_in_use
+        load.store.update(self._store.counts if self._store else {})
         load.queued_tokens = sum(ticket.cut - table.computed for table, ticket in self._tickets.items())
         for table, ticket in itertools.islice(self._tickets.items(), LISTED_HANDOFFS):
             stage = "queue" if not table.blocks else "prefill" if table.computed < ticket.cut else "transfer"
@@ -61,12 +64,12 @@ class PrefillService(service.PrefillServicer):
                 raise ContractError(Violation.BAD_RANGE, "the ticket's cut", ticket.cut, f"1 to {len(request.tokens)}")
             self._engine.check_request(request.tokens[: ticket.cut], 0, request.audit)
             async with self._places:
-                began, computed = await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
+                began, computed, visit = await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
             sent = digest(await self._engine.read(table, request.audit_from, ticket.cut)) if request.audit else None
             queue_ms, prefill_ms = (began - arrived) * 1e3, (computed - began) * 1e3
-            return pb.PrefillReply(
-                cached_tokens=table.reused, audit_digest=sent, queue_ms=queue_ms, prefill_ms=prefill_ms
-            )
+            reply = pb.PrefillReply(audit_digest=sent, queue_ms=queue_ms, prefill_ms=prefill_ms, store_miss=visit.miss)
+            reply.cached_tokens, reply.store_tokens = table.reused, visit.loaded
+            return reply
         except DisaggError as error:
             return pb.PrefillReply(failure=wire.encode_failure(error))
         finally:
@@ -75,31 +78,41 @@ class PrefillService(service.PrefillServicer):
             self._freed.set()
             self._changed()
 
-    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int], salt: str) -> tuple[float, float]:
+    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int], salt: str) -> tuple[float, float, Visit]:
         """When computing began and ended. However this ends, nothing is using the table's blocks afterwards."""
         send = None
         try:
             async with self._turn:
-                await self._until(lambda: self._cache.admit(table, tokens, ticket.cut, ticket.cut))
-                began = time.monotonic()
+                await self._until(admit := lambda: self._cache.admit(table, tokens, ticket.cut, ticket.cut))
+                began, visit = (
+                    time.monotonic(),
+                    await self._store.load(table, tokens, ticket.cut) if self._store else Visit(),
+                )
+                if not table.blocks:
+                    await self._until(admit)
                 piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=salt)
                 pin = BlockPin(self._cache, piece, table.root, tokens)
                 send = Joint(self._engine.ranks, commands.Send(ticket, piece, table.computed), pin)
-                await self._compute(send, table, tokens)
+                await self._compute(send, table, tokens, visit)
             computed = time.monotonic()
             await send
-            return began, computed
+            return began, computed, visit
         finally:
             if send is not None:
                 await fence(send)
 
-    async def _compute(self, send: Joint, table: Table, tokens: list[int]) -> None:
-        cut = send.ticket.cut
+    async def _compute(self, send: Joint, table: Table, tokens: list[int], visit: Visit) -> None:
+        cut, store = send.ticket.cut, self._store
+        if store and table.computed == cut:  # its own cache has what the store may have lost
+            await store.save(table, visit, cut, cut)
         while (start := table.computed) < cut and not send.done():
-            stop = self._cache.chunk_end(table, cut, self._config.chunk_tokens)
+            stop = self._cache.chunk_end(table, cut, self._config.chunk_tokens, stored=bool(store))
+            stop = store.chunk_end(start, stop) if store else stop
             await self._until(functools.partial(self._cache.claim, table, start, stop))
             try:
                 await self._engine.step([table], [tokens[start:stop]])
+                if store:
+                    await store.save(table, visit, stop, cut)
             except DisaggError as error:
                 send.cancel(str(error))
                 return

@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from disagg.transfer.handoff import Handoff
 from disagg.transfer.pool import Pool, allocate
 from disagg.transfer.send import Pin, Send
 from disagg.worker import commands
+from disagg.worker.shelf import Shelf
 
 
 class _RankPin:
@@ -77,6 +78,8 @@ class Rank:
         check_paging(checkpoint, self.model, plan, rank)
         self.runner = Runner(self.model, self.storage)
         self.thread = ThreadPoolExecutor(1, "disagg-model", use_device, (device,))
+        has_store = role == "prefill" and config.store.backend != "none"
+        self.shelf = Shelf(config.store, self.storage, pool.block_size, rank) if has_store else None
         self._handoffs: dict[int, Handoff] = {}  # by the number of its call
         self._pins: dict[Send, _RankPin] = {}
 
@@ -105,6 +108,11 @@ class Rank:
                 return self._track(number, send)
             case commands.Receive(ticket, piece, sources):
                 return self._track(number, self.agent.receive(ticket, piece, sources))
+            case commands.Load() | commands.Save():
+                shelf = cast(Shelf, self.shelf)
+                return self.thread.submit(
+                    lambda: shelf.load(call) if isinstance(call, commands.Load) else shelf.save(call)
+                )
             case commands.Read(blocks, start, stop):
                 (values := Future[Any]()).set_result(self.storage.read(blocks, start, stop))
                 return values
@@ -113,6 +121,8 @@ class Rank:
         self.agent.close()
         self.thread.shutdown()
         self.storage.close()
+        if self.shelf:
+            self.shelf.client.close()
         if self.storage.layout.ranks > 1:
             leave_group()
 

@@ -13,7 +13,7 @@ from disagg import wire
 from disagg.cli.chaos import footprint
 from disagg.cli.chaos.faults import SURVIVORS, Faults
 from disagg.cli.chaos.load import NEW_TOKENS, Load
-from disagg.cli.cluster import POLL_SECONDS, Cluster, interruptible, on_free_ports
+from disagg.cli.cluster import POLL_SECONDS, Cluster, apart, interruptible
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
@@ -31,7 +31,7 @@ def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bo
     config, progress, rng = loaded.config, console(progress=True), random.Random(seed)
     changes: dict[str, object] = {f"{role}.workers": max(2, config.pool(role).workers) for role in ROLES}
     changes |= {"debug.audit": True, "transfer.stall_timeout": min(3.0, config.transfer.stall_timeout)}
-    with interruptible(), Cluster(on_free_ports(loaded, changes), progress, longest_pause=0.5) as cluster:
+    with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, longest_pause=0.5) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
@@ -125,7 +125,7 @@ class _Run:
 
     async def _recovers(self) -> bool:
         give_up_at, children = time.monotonic() + _RECOVERY_SECONDS, self._cluster.children
-        while await self._harm.ready() != children.keys() - {"gateway"}:
+        while await self._harm.ready() != children.keys() - {"gateway", "store"}:
             if time.monotonic() > give_up_at:
                 return False
             await asyncio.sleep(0.5)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import threading
 from typing import Any
@@ -18,7 +19,7 @@ from disagg.membership import LISTED_HANDOFFS, Membership, describe_worker
 from disagg.v1 import contract_pb2, worker_pb2
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
-from disagg.vllm_protocol import Settings
+from disagg.vllm_protocol import EVENTS_SECRET, Settings
 
 log = logging.getLogger("vllm.disagg")
 
@@ -86,7 +87,7 @@ class Presence(service.ConnectorServicer):
         worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint, settings.capacity)
         if settings.events:
             (live, replay, recover), size = settings.events, self._vllm_config.cache_config.block_size
-            source = pb.EventSource(events=live, replay=replay, recover=recover, secret=settings.security.secret)
+            source = pb.EventSource(events=live, replay=replay, recover=recover, secret=os.environ.get(EVENTS_SECRET))
             source.block_size = size
             worker.events.CopyFrom(source)
         self._membership = Membership(worker, str(settings.coordinator), network, self.load)

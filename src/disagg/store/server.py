@@ -1,0 +1,45 @@
+"""Runs a Mooncake Store on this machine: its master, and a client that lends it memory and so outlives the workers."""
+
+import asyncio
+import contextlib
+import logging
+import subprocess
+import time
+
+from disagg.addresses import bind
+from disagg.children import stop_with_parent
+from disagg.config.schema import StoreConfig
+from disagg.config.values import join_address
+from disagg.errors import UnavailableError
+from disagg.store.backend import StoreError
+from disagg.store.mooncake import MooncakeBackend, find_master
+
+log = logging.getLogger(__name__)
+_START_SECONDS, _CHECK_SECONDS = 30.0, 0.25
+
+
+async def serve_store(config: StoreConfig) -> None:
+    """Serve until cancelled, or until either part has died."""
+    with bind(str(config.address), "store.address") as free:
+        host, port = free.getsockname()[:2]
+    flags = [f"--rpc_address={host}", f"--rpc_port={port}", "--metrics_host=127.0.0.1", "--metrics_port=0"]
+    command = [str(find_master()), *flags, "--enable_metric_reporting=false", "--minloglevel=2"]
+    address, give_up_at, is_up = join_address(host, port), time.monotonic() + _START_SECONDS, False
+    with (
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, preexec_fn=stop_with_parent()) as master,
+        contextlib.closing(MooncakeBackend(address, config.protocol, _START_SECONDS, config.size)) as lender,
+    ):
+        try:
+            while master.poll() is None:
+                try:
+                    await asyncio.to_thread(lender.exists, ["is it there"])
+                    if not is_up:
+                        log.info("the store is serving on %s", address)
+                    is_up = True
+                except StoreError:
+                    if is_up or time.monotonic() > give_up_at:
+                        raise
+                await asyncio.sleep(_CHECK_SECONDS)
+            raise UnavailableError(f"mooncake_master exited with status {master.returncode}.")
+        finally:
+            master.kill()

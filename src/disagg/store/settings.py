@@ -1,0 +1,31 @@
+"""Whether a config's store can work here."""
+
+import os
+
+from disagg.addresses import check_exposure
+from disagg.config.schema import Config
+from disagg.errors import SettingError
+from disagg.store.mooncake import find_master
+
+
+def check_store(config: Config, needs_address: bool = False) -> None:
+    """Only `disagg up` can do without a Mooncake store's address, as it starts one beside the coordinator."""
+    store, block_size = config.store, config.prefill.block_size
+    if store.backend == "none":
+        return
+    if config.prefill.engine != "reference":
+        raise SettingError("store.backend", "only the built-in engine uses the store, and prefill.engine is vllm.")
+    if (store.retention or 0) % block_size:
+        raise SettingError(
+            "store.retention", f"{store.retention} is not a multiple of prefill.block_size, {block_size}."
+        )
+    if store.backend == "embedded":
+        nearest = next(folder for folder in (store.folder, *store.folder.absolute().parents) if os.path.exists(folder))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise SettingError("store.path", f"{nearest} is not a folder that can be written.")
+        return
+    find_master()
+    if needs_address and store.address is None:
+        raise SettingError("store.address", "give the Mooncake master's address. `disagg store` runs one.")
+    guard = "a loopback address, as Mooncake has no authentication", None
+    check_exposure(store.address or config.coordinator.address, "store.address", config.security, guard)
