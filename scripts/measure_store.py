@@ -1,6 +1,6 @@
 """Times the prefix store: .venv/bin/python scripts/measure_store.py
 
-First three ways to find a 131,072-token hit in a real Mooncake store, each from the hashes to the hit's length. Then the
+First three ways to find a 131,072-token hit in a real Mooncake store, each from the hashes to its length. Then the
 first token of a 2,048-token SmolLM2 prompt on a worker that has never seen it, with and without a store that has.
 """
 

@@ -63,6 +63,8 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
         if family == "kimi":
             assert_the_dead_are_restarted(launcher, url, model)
             children += launcher.children(recursive=True)
+            assert run("resize", config, "--decode", 1).stdout == "The pools have 2 prefill and 1 decode workers.\n"
+            assert len(launcher.children()) == 5
         launcher.send_signal(signal.SIGINT if path == "shm" else signal.SIGTERM)
         assert launcher.wait() == 0
 

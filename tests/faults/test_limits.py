@@ -14,7 +14,7 @@ from support.waiting import eventually
 
 from disagg import ContractError, wire
 from disagg.checkpoint import Checkpoint
-from disagg.cli.cluster import Backoff
+from disagg.cli.launch.supervisor import Backoff
 from disagg.config.schema import ModelConfig
 from disagg.config.values import split_address
 from disagg.errors import RequestError

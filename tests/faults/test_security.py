@@ -13,7 +13,7 @@ from support.oracle import assert_as_generate, prompt_of
 from support.pools import Worker, layout
 
 from disagg import ConfigError, PeerLostError, SecurityConfig, Ticket, rpc
-from disagg.cli.ports import SECTIONS, check_ports
+from disagg.cli.launch.ports import SECTIONS, check_ports
 from disagg.cli.vllm import command_for
 from disagg.config.schema import Config
 from disagg.v1 import coordinator_pb2, transfer_pb2, worker_pb2

@@ -45,9 +45,9 @@ def started(*arguments, prefix=()):
 
 
 @contextlib.contextmanager
-def up(config):
+def up(config, *flags):
     """The launcher's process, and the gateway's URL."""
-    with started("up", config) as process:
+    with started("up", config, *flags) as process:
         line = process.stdout.readline()
         assert line, f"disagg up exited with {process.wait()}"
         yield process, re.search(r"(http://\S+)/v1", line)[1]

@@ -9,8 +9,7 @@ import pytest
 from support.commands import write_config
 
 from disagg import ConfigError, TransferConfig
-from disagg.cli.cluster import Cluster
-from disagg.cli.output import console
+from disagg.cli.launch.machines import for_worker
 from disagg.cli.vllm import command_for
 from disagg.config.loading import load_config
 from disagg.config.schema import PoolConfig
@@ -26,8 +25,7 @@ def test_each_rank_of_each_worker_gets_its_own_device_and_nic(kimi, tmp_path, mo
         "nics": ["a", "b", "c"],
     }
     path = write_config(tmp_path, model={"name": kimi}, prefill=pool | {"advertise": "node-3:9000"})
-    cluster = Cluster(load_config(path), console())
-    configs = [cluster._config_of(f"prefill-{index}").config for index in range(2)]
+    configs = [for_worker(load_config(path), "prefill", index).config for index in range(2)]
     assert [[config.prefill.placement(rank) for rank in range(2)] for config in configs] == [
         [("cuda:0", "a"), ("cuda:1", "b")],
         [("cuda:3", "c"), ("cuda:2", "a")],

@@ -2,8 +2,8 @@
 
 from disagg.addresses import bind
 from disagg.checkpoint import Checkpoint
+from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.output import console, print_json, print_table
-from disagg.cli.ports import SECTIONS, addresses, check_ports
 from disagg.cli.vllm import check_installed
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES

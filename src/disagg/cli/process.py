@@ -19,18 +19,18 @@ from typing import Any
 import uvloop
 
 from disagg.addresses import bind
-from disagg.cli.ports import check_ports
+from disagg.cli.launch.ports import check_ports
 from disagg.config.schema import Config, Role
 from disagg.store.settings import check_store
 
 
-def run_coordinator(config: Config, launched: bool) -> None:
+def run_coordinator(config: Config, launched: bool, launcher: str | None) -> None:
     _prepare("coordinator", launched)
     check_ports(config, ["coordinator"])
     from disagg.coordinator.server import serve_coordinator
 
     gc.set_threshold(50_000)  # a large cluster's records would otherwise be searched for cycles several times a second
-    uvloop.run(_until_signalled(lambda _: serve_coordinator(config), drains=False))
+    uvloop.run(_until_signalled(lambda _: serve_coordinator(config, launcher), drains=False))
 
 
 def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> None:
@@ -81,6 +81,7 @@ def _prepare(name: str, launched: bool) -> None:
     logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("disagg").setLevel(logging.WARNING if launched else logging.INFO)
     if launched:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a Ray actor's children inherit blocked signals
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it loads, there is nothing to wind up
         threading.Thread(target=_stop_with_launcher, name="disagg-launcher", daemon=True).start()
 

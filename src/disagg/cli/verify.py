@@ -14,7 +14,10 @@ from rich.console import Console
 from rich.progress import track
 
 from disagg import wire
-from disagg.cli.cluster import Cluster, apart, interruptible
+from disagg.checkpoint import Checkpoint
+from disagg.cli.interrupts import interruptible
+from disagg.cli.launch.cluster import Cluster
+from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
@@ -44,14 +47,16 @@ class Case:
     error: str | None = None
 
 
-def run_verify(loaded: Loaded, as_json: bool) -> bool:
+def run_verify(loaded: Loaded, ray: str | None, as_json: bool) -> bool:
     changes = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     progress = console(progress=True)
-    with interruptible(), apart(loaded, changes) as own, Cluster(own, progress) as cluster:
+    with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, ray) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
-        config, model = cluster.config, Model.load(cluster.checkpoint, device=cluster.config.decode.devices[0])
+        config = cluster.config
+        device = "cpu" if ray else config.decode.devices[0]  # on Ray, the GPUs are the workers'
+        model = Model.load(Checkpoint(config.model, weights=True), device=device)
         workers = [status.worker for status in fetch_status(config).workers]
         layout = wire.decode_layout(workers[-1].layout)
         cases = _cases(config, workers, layout, model.vocab_size)

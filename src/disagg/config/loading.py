@@ -32,13 +32,13 @@ class Loaded(BaseModel):
             return f"{self.origins[error.key]}: {error}"
         return f"{self.file + ': ' if self.file else ''}{error.key} (the default): {error.problem}"
 
-    def override(self, values: Mapping[str, object], origin: str) -> "Loaded":
-        """A copy with some dotted keys set."""
+    def override(self, values: Mapping[str, object], origin: str | None = None) -> "Loaded":
+        """A copy with some dotted keys set. With no `origin`, errors about them still point where they did."""
         data = self.config.model_dump()
         for key, value in values.items():
             section, _, name = key.partition(".")
             data[section][name] = value
-        return _validate(data, self.file, self.origins | dict.fromkeys(values, origin))
+        return _validate(data, self.file, self.origins | (dict.fromkeys(values, origin) if origin else {}))
 
 
 def load_config(path: Path | None) -> Loaded:

@@ -316,7 +316,7 @@ class StoreConfig(Section):
     """How Mooncake moves values."""
     retention: Annotated[Count, Field(ge=0)] | None = None
     """Keep windows and state only every so many tokens, and at each prompt's end. 0 keeps only the latter."""
-    timeout: Duration = 1.0
+    timeout: Duration = 2.0
     """For each lookup, and each 32MiB loaded. After that the prompt is computed."""
 
     @property

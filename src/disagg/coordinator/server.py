@@ -32,7 +32,8 @@ _POLL_SECONDS = 0.01
 
 
 class CoordinatorService(service.CoordinatorServicer):
-    def __init__(self, config: Config, channels: rpc.Channels) -> None:
+    def __init__(self, config: Config, channels: rpc.Channels, launcher: str | None) -> None:
+        self._launcher = launcher
         self._transfer, self._channels, self._started = config.transfer, channels, time.monotonic()
         self._registry = Registry()
         self._router = Router(self._registry, config.routing, lambda: secrets.token_hex(8))
@@ -116,6 +117,7 @@ class CoordinatorService(service.CoordinatorServicer):
             probing=sum(pair.failure is None for pair in registry.unproven),
             can_serve=alone_will_do or self._router.has_pair(pb.PairRequest()),
             hints_missed=self.hints.missed,
+            launcher=self._launcher,
             validated=self._validated,
             refused=self._refused,
         )
@@ -147,11 +149,11 @@ def _mismatch(prefill: Member, decode: Member, error: DisaggError) -> pb.Mismatc
     return pb.Mismatch(prefill=prefill.id, decode=decode.id, failure=wire.encode_failure(error))
 
 
-async def serve_coordinator(config: Config) -> None:
+async def serve_coordinator(config: Config, launcher: str | None = None) -> None:
     """Serve until cancelled."""
     network = rpc.Network.of(config)
     server, channels = network.async_server(), rpc.Channels(network)
-    service.add_CoordinatorServicer_to_server(coordinator := CoordinatorService(config, channels), server)
+    service.add_CoordinatorServicer_to_server(coordinator := CoordinatorService(config, channels, launcher), server)
     address = network.listen(server, config.coordinator.address, "coordinator.address")
     await rpc.start(server, "disagg.v1.Coordinator")
     log.info("the coordinator is serving on %s", address)

@@ -22,7 +22,6 @@ from disagg.errors import SettingError
 from disagg.store.backend import StoreError
 
 _START_SECONDS = 30.0
-_QUIET = {"MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "3"}  # what it cannot do comes back as an error
 
 
 def find_master() -> Path:
@@ -70,8 +69,9 @@ class MooncakeBackend:
     def _connect(self) -> tuple["subprocess.Popen[bytes]", Connection]:
         with socket.create_connection(split_address(self._master), self._timeout) as trial:
             host = trial.getsockname()[0]  # the address by which the master's network knows this machine
-        settings = {"MC_TCP_BIND_ADDRESS": host} | ({"MC_FORCE_TCP": "1"} if self._protocol == "tcp" else {})
-        process, line = spawn("disagg.store.mooncake_client", environment=_QUIET | settings | dict(os.environ))
+        settings = {"MC_TCP_BIND_ADDRESS": host, "MC_TCP_ENABLE_CONNECTION_POOL": "1"}  # or each value dials anew
+        settings |= {"MC_FORCE_TCP": "1"} if self._protocol == "tcp" else {}
+        process, line = spawn("disagg.store.mooncake_client", environment=settings | dict(os.environ))
         line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(self._timeout) + 1, 0))
         self._client = process, Connection(line.detach())
         _exchange(self._client[1], (host, self._master, self._protocol, self._memory), _START_SECONDS)

@@ -6,11 +6,13 @@ import ipaddress
 import itertools
 import os
 import socket
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 
+_AT_ONCE = 256  # values; its transport refuses what its queue cannot hold
 _RPC_FAILURES = range(-999, -899)  # any other negative code is about one key
 
 
@@ -30,7 +32,7 @@ class Client:
 
     def get(self, sizes: dict[str, int]) -> list[bytes | None]:
         places = self._places(list(sizes.values()))
-        lengths = _checked(self._store.batch_get_into(list(sizes), places, list(sizes.values())))
+        lengths = _in_turns(self._store.batch_get_into, list(sizes), places, list(sizes.values()))
         return [
             None if length < 0 else ctypes.string_at(at, length) for at, length in zip(places, lengths, strict=True)
         ]
@@ -39,7 +41,7 @@ class Client:
         places = self._places(sizes := list(map(len, values.values())))
         for place, value in zip(places, values.values(), strict=True):
             ctypes.memmove(place, value, len(value))
-        return _checked(self._store.batch_put_from(list(values), places, sizes))
+        return _in_turns(self._store.batch_put_from, list(values), places, sizes)
 
     def remove(self, keys: list[str]) -> list[int]:
         return _checked(self._store.batch_remove(keys, True))
@@ -51,6 +53,11 @@ class Client:
             self._buffer = ctypes.create_string_buffer(sum(sizes))
             _checked([self._store.register_buffer(ctypes.addressof(self._buffer), sum(sizes))])
         return list(itertools.accumulate(sizes[:-1], initial=ctypes.addressof(self._buffer)))
+
+
+def _in_turns(move: Callable[..., list[int]], *columns: list[Any]) -> list[int]:
+    parts = ([column[first : first + _AT_ONCE] for column in columns] for first in range(0, len(columns[0]), _AT_ONCE))
+    return [code for part in parts for code in _checked(move(*part))]
 
 
 def _checked(codes: list[int]) -> list[int]:
@@ -80,6 +87,8 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
+    if "MC_LOG_LEVEL" not in os.environ:  # it logs errors when all is well, and real ones come back as codes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     with contextlib.suppress(EOFError, OSError):
         _serve(Connection(0))
     os._exit(0)  # its own teardown waits for the master

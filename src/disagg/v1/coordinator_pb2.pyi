@@ -17,6 +17,14 @@ ROLE_UNSPECIFIED: Role
 ROLE_PREFILL: Role
 ROLE_DECODE: Role
 
+class Sizes(_message.Message):
+    __slots__ = ("prefill", "decode")
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    prefill: int
+    decode: int
+    def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
+
 class Peer(_message.Message):
     __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address", "takes_pings")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -251,7 +259,7 @@ class Mismatch(_message.Message):
     def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused", "unreachable", "probing", "hints_missed")
+    __slots__ = ("workers", "mismatches", "can_serve", "validated", "refused", "unreachable", "probing", "hints_missed", "launcher")
     class RefusedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +275,7 @@ class StatusReply(_message.Message):
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     PROBING_FIELD_NUMBER: _ClassVar[int]
     HINTS_MISSED_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHER_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
     can_serve: bool
@@ -275,4 +284,5 @@ class StatusReply(_message.Message):
     unreachable: _containers.RepeatedCompositeFieldContainer[Mismatch]
     probing: int
     hints_missed: int
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ..., unreachable: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., probing: _Optional[int] = ..., hints_missed: _Optional[int] = ...) -> None: ...
+    launcher: str
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., can_serve: bool = ..., validated: _Optional[int] = ..., refused: _Optional[_Mapping[str, int]] = ..., unreachable: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., probing: _Optional[int] = ..., hints_missed: _Optional[int] = ..., launcher: _Optional[str] = ...) -> None: ...

@@ -270,3 +270,79 @@ class Coordinator(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class LauncherStub(object):
+    """Served by `disagg up`.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Resize = channel.unary_unary(
+                '/disagg.v1.Launcher/Resize',
+                request_serializer=disagg_dot_v1_dot_coordinator__pb2.Sizes.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_coordinator__pb2.Sizes.FromString,
+                _registered_method=True)
+
+
+class LauncherServicer(object):
+    """Served by `disagg up`.
+    """
+
+    def Resize(self, request, context):
+        """Returns once new workers are ready and old ones have drained.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_LauncherServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Resize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resize,
+                    request_deserializer=disagg_dot_v1_dot_coordinator__pb2.Sizes.FromString,
+                    response_serializer=disagg_dot_v1_dot_coordinator__pb2.Sizes.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'disagg.v1.Launcher', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('disagg.v1.Launcher', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Launcher(object):
+    """Served by `disagg up`.
+    """
+
+    @staticmethod
+    def Resize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Launcher/Resize',
+            disagg_dot_v1_dot_coordinator__pb2.Sizes.SerializeToString,
+            disagg_dot_v1_dot_coordinator__pb2.Sizes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

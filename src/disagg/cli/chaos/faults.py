@@ -6,9 +6,11 @@ import os
 import random
 import signal
 from collections import Counter
+from typing import cast
 
 from disagg.cli.chaos import footprint
-from disagg.cli.cluster import Cluster
+from disagg.cli.launch.child import Child
+from disagg.cli.launch.cluster import Cluster
 from disagg.cli.status import fetch_status
 from disagg.errors import UnavailableError
 
@@ -32,7 +34,7 @@ class Faults:
         except UnavailableError:
             return set()
         names = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
-        return {name for name in names - self._paused if not self._cluster.children[name].ending(name)}
+        return {name for name in names - self._paused if not self._cluster.children[name].ending()}
 
     async def strike(self, tasks: asyncio.TaskGroup) -> bool:
         """One of the kinds that have been tried least. False if none has a victim. Faults may overlap."""
@@ -59,7 +61,7 @@ class Faults:
 
     def note(self, name: str) -> list[int]:
         """Its process ids, which are kept to see what they leave behind."""
-        self.pids.update(pids := footprint.family(self._cluster.children[name].pid))
+        self.pids.update(pids := footprint.family(cast(Child, self._cluster.children[name]).pid))
         self.segment_names.update(*map(footprint.named_segments, pids))
         return pids
 

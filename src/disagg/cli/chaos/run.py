@@ -13,7 +13,9 @@ from disagg import wire
 from disagg.cli.chaos import footprint
 from disagg.cli.chaos.faults import SURVIVORS, Faults
 from disagg.cli.chaos.load import NEW_TOKENS, Load
-from disagg.cli.cluster import POLL_SECONDS, Cluster, apart, interruptible
+from disagg.cli.interrupts import interruptible
+from disagg.cli.launch.cluster import POLL_SECONDS, Cluster
+from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
@@ -129,7 +131,7 @@ class _Run:
             if time.monotonic() > give_up_at:
                 return False
             await asyncio.sleep(0.5)
-        return all(children[name].pid == pids[0] for name, pids in self._survivors.items())
+        return all(self._harm.note(name)[0] == pids[0] for name, pids in self._survivors.items())
 
     async def _at_rest(self) -> tuple[int, dict[str, dict[str, int]]]:
         """Use every worker, and let stalled links close. Then the blocks and slots in use, and what survivors hold."""

@@ -1,22 +1,37 @@
-"""One of the processes of `disagg up`. cli/process.py is its other end."""
+"""One of the processes of `disagg up`, on this machine. cli/process.py is its other end."""
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from typing import Protocol
 
 from disagg.config.loading import Loaded
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 
 
+class Process(Protocol):
+    """Only `close` waits."""
+
+    def signal(self, number: int) -> None: ...
+    def ending(self) -> DisaggError | None:
+        """Why it exited, if it has."""
+
+    def close(self, deadline: float = 0.0) -> None:
+        """Kill it, unless it exits by that time on the monotonic clock."""
+
+
 class Child:
-    def __init__(self, arguments: list[str], loaded: Loaded) -> None:
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+    """`name` is a command's, and for a worker also has its number. The model's files must be on this machine."""
+
+    def __init__(self, name: str, loaded: Loaded, flags: Sequence[str] = ()) -> None:
+        command, _, index = name.partition("-")
+        self._name, self._last_words = name, tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "disagg", *arguments, "--launched"],
+            [sys.executable, "-P", "-m", "disagg", command, *(["--id", name] if index else []), *flags, "--launched"],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._last_words,
@@ -30,8 +45,7 @@ class Child:
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def ending(self, name: str) -> DisaggError | None:
-        """Why it exited, if it has."""
+    def ending(self) -> DisaggError | None:
         if (code := self._process.poll()) is None:
             return None
         self._last_words.seek(0)
@@ -39,14 +53,9 @@ class Child:
         if code == 2 and message:
             return ConfigError(message)
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}" if code else "stopped"
-        return UnavailableError(f"{name} {ending}" + (f": {message}" if message else "."))
-
-    def stop(self) -> None:
-        self.signal(signal.SIGINT)
-        self.signal(signal.SIGCONT)
+        return UnavailableError(f"{self._name} {ending}" + (f": {message}" if message else "."))
 
     def close(self, deadline: float = 0.0) -> None:
-        """Kill it, unless it exits by that time on the monotonic clock."""
         with contextlib.suppress(BrokenPipeError), self._last_words, self._process:
             try:
                 self._process.wait(max(0.0, deadline - time.monotonic()))

@@ -1,10 +1,13 @@
 """The ports that a config opens."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 
 from disagg import rpc
 from disagg.addresses import check_exposure
+from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config
 from disagg.config.values import any_port, join_address, split_address
 
@@ -36,3 +39,12 @@ def check_ports(config: Config, sections: Iterable[str]) -> None:
             for host in re.findall(r"--host[= ]\[?([\w.:-]+)", arguments):
                 check_exposure(join_address(host, 0), f"{name}.vllm_args", config.security, guard)
         check_exposure(section.address, f"{name}.address", config.security, guard)
+
+
+@contextlib.contextmanager
+def apart(loaded: Loaded, changes: Mapping[str, object]) -> Iterator[Loaded]:
+    """Free ports and an embedded store of its own, so that `verify` can run beside a cluster with the same config."""
+    ports = {f"{section}.address": any_port(getattr(loaded.config, section).address) for section in SECTIONS}
+    unset = {f"{role}.{key}": None for role in ROLES for key in ("advertise", "events")}
+    with tempfile.TemporaryDirectory(prefix="disagg-store-") as folder:
+        yield loaded.override({**ports, **unset, "store.path": folder, **changes}, "disagg verify")

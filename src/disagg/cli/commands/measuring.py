@@ -1,0 +1,146 @@
+"""The commands that measure and model, and make models to do it with."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from disagg.cli.commands.common import (
+    AsJson,
+    ConfigFile,
+    app,
+    configured,
+)
+
+
+class Shape(enum.StrEnum):
+    scattered = "scattered"
+    block_major = "block-major"
+    small = "small"
+    tiny = "tiny"
+    model = "model"
+
+
+class Placement(enum.StrEnum):
+    random = "random"
+    fresh = "fresh"
+    aged = "aged"
+
+
+Tokens = Annotated[int, typer.Option(min=1, help="The prompt's length, for a config's own model.")]
+
+
+@app.command()
+def bench(
+    config: ConfigFile = None,
+    shape: Annotated[
+        Shape | None, typer.Option(help="What moves: by default a config's model, or else scattered.")
+    ] = None,
+    tokens: Tokens = 2048,
+    path: Annotated[str | None, typer.Option(help="Overrides transfer.path.")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda:N. By default decode's first.")] = None,
+    checksum: Annotated[
+        bool | None, typer.Option("--checksum/--no-checksum", help="Overrides transfer.checksum.")
+    ] = None,
+    map_pools: Annotated[bool | None, typer.Option("--map/--no-map", help="Overrides transfer.map_pools.")] = None,
+    blocks: Annotated[
+        Placement, typer.Option(help="Or from the workers' allocator, on a new or a long-used pool.")
+    ] = Placement.random,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also time NIXL at its best settings, ucxx and a raw socket.")
+    ] = False,
+    busy: Annotated[
+        bool, typer.Option("--busy", help="Put both ends on one core, and also time them beside a busy Python thread.")
+    ] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the comparison, as PNG, SVG or PDF.")] = None,
+    repeats: Annotated[
+        int, typer.Option(min=1, max=10_000, help="Turns for each contender, after one to warm up.")
+    ] = 15,
+    as_json: AsJson = False,
+) -> None:
+    """Time whole handoffs between two processes, beside a memcpy of the same pieces."""
+    flags = {"path": ("transfer.path", path), "device": ("decode.devices", device)}
+    switches = {"checksum": ("transfer.checksum", checksum), "map": ("transfer.map_pools", map_pools)}
+    with configured(config, launched=False, **flags, **switches) as loaded:
+        from disagg.cli.bench import choose_workload, run_bench
+
+        name = shape.value if shape else "model" if config else "scattered"
+        workload = choose_workload(loaded.config, name, tokens, loaded.config.decode.devices[0], blocks.value)
+        exact = run_bench(loaded.config, name, workload, repeats, peers=peers, busy=busy, plot=plot, as_json=as_json)
+    raise typer.Exit(0 if exact else 1)
+
+
+@app.command()
+def tune(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file to tune.")],
+    tokens: Tokens = 2048,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="On the prefill machine: serve one search.")
+    ] = None,
+    peer: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="On the decode machine: where that one listens.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Turns for each setting.")] = 9,
+    write: Annotated[bool, typer.Option("--write/--dry-run", help="Whether to change the file.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Find the best path, message size and depth for this model and link, and write them into the config."""
+    with configured(config) as loaded:
+        from disagg.cli.bench import choose_workload
+        from disagg.cli.tune import run_tune, serve_source
+
+        if listen:
+            serve_source(loaded.config, listen)
+        else:
+            workload = choose_workload(loaded.config, "model", tokens, loaded.config.decode.devices[0], "random")
+            run_tune(loaded.config, config, workload, peer, repeats, write, as_json)
+
+
+class Policy(enum.StrEnum):
+    kv_aware = "kv_aware"
+    least_loaded = "least_loaded"
+    round_robin = "round_robin"
+
+
+@app.command()
+def simulate(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="Requests in Mooncake's format, one on each line.")],
+    prefill_workers: Annotated[int, typer.Option(min=1, max=16384)] = 8,
+    cache_tokens: Annotated[int, typer.Option(min=1, help="In each worker.")] = 1_024_000,
+    policy: Annotated[Policy, typer.Option(case_sensitive=False)] = Policy.kv_aware,
+    block_size: Annotated[int, typer.Option(min=1, max=2**20, help="Tokens for each of the trace's hash_ids.")] = 512,
+    tokens_per_second: Annotated[float, typer.Option(min=1, max=1e9, help="How fast a worker prefills.")] = 10_000,
+    overhead_ms: Annotated[float, typer.Option(min=0, max=1e6, help="Added to each prompt's time.")] = 20,
+    max_queued: Annotated[int, typer.Option(min=0, max=2**24, help="Requests that may wait in one worker.")] = 1024,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the result, as PNG, SVG or PDF.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a trace through the router and the index, to size a prefill pool."""
+    from disagg.cli.simulate import run_simulate
+    from disagg.coordinator.simulation import Cluster
+
+    costs = tokens_per_second, overhead_ms / 1e3, 1 + max_queued
+    with configured(None):
+        run_simulate(trace, Cluster(prefill_workers, cache_tokens, policy.value, block_size, *costs), plot, as_json)
+
+
+@app.command("bench-end", hidden=True)
+def bench_end() -> None:
+    from disagg.cli.bench import serve_end
+
+    serve_end()
+
+
+@app.command()
+def random_model(
+    architecture: Annotated[str, typer.Argument(help="A transformers model type, such as kimi_linear.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder.")],
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
+) -> None:
+    """Write a tiny checkpoint with seeded random weights, for testing."""
+    from disagg.engine.random_model import write_random_model
+
+    with configured(None):
+        write_random_model(architecture, folder, seed)
+    print(f"Wrote a {architecture} checkpoint with random weights to {folder}.")

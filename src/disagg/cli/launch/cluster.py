@@ -1,0 +1,184 @@
+"""A cluster's life: its ports, its start, and its size."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import httpx
+from rich.console import Console
+
+from disagg.addresses import bind, is_loopback
+from disagg.checkpoint import Checkpoint
+from disagg.cli.launch.child import Child, Process
+from disagg.cli.launch.machines import Machines, ThisMachine
+from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
+from disagg.cli.launch.ray import OnRay
+from disagg.cli.launch.resizing import Resizer
+from disagg.cli.launch.supervisor import Supervisor
+from disagg.cli.status import fetch_status
+from disagg.config.loading import Loaded
+from disagg.config.schema import ROLES, Config, Role
+from disagg.config.values import host_of, join_address, split_address
+from disagg.errors import ConfigError, DisaggError, UnavailableError
+from disagg.store.settings import check_store
+
+POLL_SECONDS = 0.2
+
+
+class Cluster:
+    """A context manager: entering returns once every process is ready. `config` then has the ports that were chosen.
+
+    With `ray`, the workers run on that cluster. The other processes always run here, where clients look for them.
+    """
+
+    def __init__(self, loaded: Loaded, console: Console, ray: str | None = None, longest_pause: float = 30.0) -> None:
+        self._loaded, self._console, self._ray, self._started = loaded, console, ray, time.monotonic()
+        self._supervisor = Supervisor(self._spawn, self._say, longest_pause)
+        self.children = self._supervisor.children
+        self._reachable_at = self._started
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            check_ports(self.config, SECTIONS)
+            check_store(self.config)
+            self._machines: Machines = OnRay(self._ray, self._say) if self._ray else ThisMachine()
+            stack.callback(self._machines.close)
+            self._machines.check_room(self.config, {role: self.config.pool(role).workers for role in ROLES})
+            names = self._choose_ports()
+            self._say(f"finding {self.config.model.name}")
+            self.checkpoint = Checkpoint(self.config.model, weights=not self._ray)
+            self._resizer = stack.enter_context(contextlib.closing(Resizer(self.config)))
+            stack.callback(self._supervisor.close)
+            for name in names:
+                self._supervisor.add(name)
+            self._say(f"loading it in {sum(self.config.pool(role).workers for role in ROLES)} workers")
+            self._await_ready(set(names), self._fail_if_any_ended)
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    @property
+    def config(self) -> Config:
+        return self._loaded.config
+
+    @property
+    def gateway_options(self) -> dict[str, Any]:
+        """For an httpx client."""
+        headers = {"Authorization": f"Bearer {key}"} if (key := self.config.gateway.key) else {}
+        return {"base_url": f"http://{self.config.gateway.address}", "headers": headers, "trust_env": False}
+
+    def supervise(self) -> None:
+        """Restart what has exited, and carry out any `disagg resize`. Call it often."""
+        self._supervisor.poll()
+        self._resizer.serve(self._resize)
+
+    def _choose_ports(self) -> list[str]:
+        """The names of the processes."""
+        if (host := self._machines.host) and is_loopback(address := self.config.coordinator.address):
+            self._override(
+                {"coordinator.address": join_address("::" if ":" in host else "0.0.0.0", split_address(address)[1])}
+            )
+            check_ports(self.config, ["coordinator"])
+            check_store(self.config)
+        wanted, chosen = list(addresses(self.config)), {}
+        with contextlib.ExitStack() as held:  # all at once, so that two keys with one port are caught too
+            for name, address, key in wanted:
+                if name.partition("-")[0] not in ROLES:
+                    chosen[key] = join_address(
+                        host_of(address), held.enter_context(bind(address, key)).getsockname()[1]
+                    )
+                elif not self._ray:
+                    held.enter_context(bind(address, key))
+        if host and "store.address" in chosen:
+            chosen["store.address"] = join_address(host, split_address(chosen["store.address"])[1])
+        self._override(chosen)
+        return [name for name, _, _ in wanted]
+
+    def _override(self, values: Mapping[str, object]) -> None:
+        self._loaded = self._loaded.override(values)
+
+    def _spawn(self, name: str) -> Process:
+        role, _, index = name.partition("-")
+        if not index:
+            return Child(name, self._loaded, ["--launcher", self._resizer.address] * (name == "coordinator"))
+        port = split_address(self.config.coordinator.address)[1]
+        passed: dict[str, object] = {
+            "security.token": self.config.security.secret
+        }  # another node has not our environment
+        if (host := self._machines.host) and host_of(self.config.coordinator.address) in ("0.0.0.0", "::"):
+            passed["coordinator.address"] = join_address(host, port)
+        return self._machines.spawn(
+            "prefill" if role == "prefill" else "decode", int(index), self._loaded.override(passed)
+        )
+
+    def _resize(self, sizes: Mapping[Role, int]) -> dict[Role, int]:
+        """New workers are ready before old ones drain. If one fails to start, the pools stay as they were."""
+        before = {role: self.config.pool(role).workers for role in ROLES}
+        resized = self._loaded.override({f"{role}.workers": size for role, size in sizes.items()}, "disagg resize")
+        self._machines.check_room(self.config, {role: max(0, size - before[role]) for role, size in sizes.items()})
+        new = {f"{role}-{index}" for role, size in sizes.items() for index in range(before[role], size)}
+
+        def keep_watch() -> None:
+            self._fail_if_any_ended(new)
+            self._supervisor.poll()
+
+        for name in sorted(new):
+            self._supervisor.add(name)
+        try:
+            self._await_ready(set(new), keep_watch)
+        except DisaggError:
+            self._retire(new)
+            raise
+        self._loaded = resized
+        self._retire({f"{role}-{index}" for role, size in sizes.items() for index in range(size, before[role])})
+        return {role: self.config.pool(role).workers for role in ROLES}
+
+    def _retire(self, names: set[str]) -> None:
+        for name in sorted(names):
+            self._say(f"{name} is draining")
+            self._supervisor.retire(name, self.config.recovery.drain_timeout)
+        while names & self.children.keys():
+            time.sleep(POLL_SECONDS)
+            self._supervisor.poll()
+
+    def _fail_if_any_ended(self, names: set[str] | None = None) -> None:
+        for ending in filter(None, (self.children[name].ending() for name in names or self.children)):
+            raise ending
+
+    def _await_ready(self, waiting: set[str], keep_watch: Callable[[], None]) -> None:
+        with self._console.status("") as spinner, httpx.Client(**self.gateway_options) as gateway:
+            while waiting:
+                spinner.update(f"waiting for {', '.join(sorted(waiting))}")
+                time.sleep(POLL_SECONDS)
+                keep_watch()
+                for name in sorted(waiting & self._ready(gateway)):
+                    waiting.remove(name)
+                    self._say(f"{name} is ready")
+
+    def _ready(self, gateway: httpx.Client) -> set[str]:
+        try:
+            status = fetch_status(self.config)
+        except UnavailableError:
+            return set()
+        for pair in status.mismatches:  # with one config for all, no other pair can do better
+            raise ConfigError(f"{pair.prefill} and {pair.decode} cannot pair: {pair.failure.message}")
+        if not status.unreachable:
+            self._reachable_at = time.monotonic()
+        elif (
+            time.monotonic() > self._reachable_at + 2 * self.config.transfer.stall_timeout
+        ):  # loading makes probes slow
+            pair = status.unreachable[0]
+            raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
+        ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
+        if any(worker.load.store.get("is_up") for worker in status.workers):
+            ready.add("store")
+        with contextlib.suppress(httpx.HTTPError):
+            is_rest_ready = ready >= self.children.keys() - {"gateway"} and not status.unreachable
+            ready |= {"gateway"} if is_rest_ready and gateway.get("/health").is_success else set()
+        return ready
+
+    def _say(self, message: str) -> None:
+        self._console.print(f"[{time.monotonic() - self._started:5.1f} s] {message}")
