@@ -1,8 +1,10 @@
 """Writes the files that are derived from others: .venv/bin/python scripts/generate.py [ROOT]
 
-They are the protobuf stubs, from proto/, and the table in docs/configuration.md, from the schema.
+They are the protobuf stubs, from proto/; the table of keys and the JSON Schema, from the config's classes; and the
+state diagram, from the table of transitions.
 """
 
+import json
 import sys
 import typing
 from pathlib import Path
@@ -12,6 +14,7 @@ from pydantic_core import PydanticUndefined
 
 from disagg.config.schema import Config, Section
 from disagg.config.values import format_size
+from disagg.contract.states import FINAL, TRANSITIONS, State
 
 HERE = Path(__file__).resolve().parents[1]
 MARK = "<!-- The rest is written by scripts/generate.py. -->\n"
@@ -56,11 +59,39 @@ def write_key_table(root):
             lines.append(
                 f"| `{f'prefill.{name}`, `decode.{name}' if section == 'prefill' else key}` | {default} | {meaning} |"
             )
-    introduction = (HERE / "docs/configuration.md").read_text().partition(MARK)[0]
-    (root / "docs/configuration.md").write_text(introduction + MARK + "\n".join(lines) + "\n")
+    write_end(root, "docs/configuration.md", lines)
+
+
+def write_json_schema(root):
+    """It has each value's usual spellings. The loader also takes quoted numbers, any letter case and anchor holders."""
+    schema = Config.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section["type"] = ["object", "null"]
+        for key in section["properties"].values():
+            key.pop("title", None)
+            if "$ref" in key:
+                key.pop("default", None)
+            if key.get("type") == "array":
+                key |= {"type": ["array", "string"], "items": {"type": ["string", "number"]}}
+    schema |= {"$schema": "https://json-schema.org/draft/2020-12/schema", "patternProperties": {"^x-": {}}}
+    (root / "docs/config.schema.json").write_text(json.dumps(schema, indent=1) + "\n")
+
+
+def write_state_diagram(root):
+    edges = [f"[*] --> {State.WAITING.name}"]
+    edges += [f"{state.name} --> {to.name}: {event.name.lower()}" for (state, event), to in TRANSITIONS.items()]
+    edges += [f"{state.name} --> [*]" for state in State if state in FINAL]
+    write_end(root, "docs/architecture.md", ["", "```mermaid", "stateDiagram-v2", *(f"  {e}" for e in edges), "```"])
+
+
+def write_end(root, page, lines):
+    introduction = (HERE / page).read_text().partition(MARK)[0]
+    (root / page).write_text(introduction + MARK + "\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":
     root = Path(sys.argv[1]) if sys.argv[1:] else HERE
     write_stubs(root)
     write_key_table(root)
+    write_json_schema(root)
+    write_state_diagram(root)

@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE | re.ASCII)
 _BYTES = {"": 1, "b": 1} | {
@@ -119,8 +119,9 @@ def _count(value: object) -> object:
     return value
 
 
-Size = Annotated[int, BeforeValidator(parse_size)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
+_WITH_UNIT = WithJsonSchema({"type": ["number", "string"]})
+Size = Annotated[int, BeforeValidator(parse_size), _WITH_UNIT]
+Duration = Annotated[float, BeforeValidator(parse_duration), _WITH_UNIT]
 Address = Annotated[str, BeforeValidator(str), AfterValidator(lambda address: join_address(*split_address(address)))]
 Count = Annotated[int, BeforeValidator(_count)]
 Port = Annotated[Count, Field(ge=0, le=65535)]
@@ -129,4 +130,4 @@ Advertised = Annotated[str, AfterValidator(lambda address: join_address(*split_a
 Device = Annotated[str, BeforeValidator(_device)]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value)
 Secret = Annotated[str, BeforeValidator(parse_secret)]
-UcxSettings = Annotated[dict[str, str], BeforeValidator(_ucx_settings)]
+UcxSettings = Annotated[dict[str, str], BeforeValidator(_ucx_settings), WithJsonSchema({"type": "object"})]
