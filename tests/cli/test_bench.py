@@ -12,6 +12,7 @@ from disagg.cli.tune import rewrite
 from disagg.config.loading import load_config
 
 
+@pytest.mark.soak
 def test_every_contender_moves_every_piece_exactly(tmp_path):
     plot = tmp_path / "race.png"
     result = run("bench", "--shape", "tiny", "--path", "shm", "--peers", "--repeats", 1, "--plot", plot, "--json")

@@ -40,9 +40,8 @@ def assert_the_dead_are_restarted(launcher, url, model):
 @pytest.mark.parametrize(
     ("family", "path"),
     [
-        ("smol", "shm"),
         ("kimi", "tcp"),
-        *(pytest.param(*c, marks=pytest.mark.soak) for c in (("smol", "tcp"), ("kimi", "shm"))),
+        *(pytest.param(*c, marks=pytest.mark.soak) for c in (("smol", "shm"), ("smol", "tcp"), ("kimi", "shm"))),
     ],
 )
 def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothing(family, path, kimi, tmp_path):

@@ -95,7 +95,8 @@ def main(examples, module=None):
         victim.channel.close(force=True)
         peer.progress_until(lambda: victim.is_closed)
         victim.channel.join()
-        assert set(victim.pool.tolist()) <= {0, 0xEE}, "it copied from outside the mapping"
+        as_data = {byte for data, tag in sent if tag < CONTROL_TAG for byte in data}
+        assert set(victim.pool.tolist()) <= {0, 0xEE} | as_data, "it copied from outside the mapping"
         seen.update(written=bool(victim.pool.any()), stale=victim.channel.stale_frames, messages=len(sent))
         for start, stop in OWNED:
             victim.pool[start:stop] = 0

@@ -113,9 +113,8 @@ def test_a_worker_that_loses_a_rank_stops_and_its_requests_fall_back(together, k
 
 def test_decode_ranks_with_sharded_heads_commit_as_one(random_model, monkeypatch):
     model = random_model("gemma3_text")
-    with LocalCluster(
-        model, decode={"tensor_parallel": 2, "block_size": 8} | DRAFTS, transfer={"stall_timeout": "4s"}
-    ) as cluster:
+    quick = {"transfer": {"stall_timeout": "4s"}, "recovery": {"resume_timeout": "1s"}}
+    with LocalCluster(model, decode={"tensor_parallel": 2, "block_size": 8} | DRAFTS, **quick) as cluster:
         assert cached(serve(cluster, model, prompt_of(30), 20)) == (0, 0)
 
         with monkeypatch.context() as patch:  # rank 0 gets all its bytes and its seal; rank 1 gets an error

@@ -171,8 +171,15 @@ def test_losing_the_prefill_worker_in_mid_handoff_obeys_the_policy(kimi, monkeyp
         assert assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))["recomputed_tokens"] == 1
 
 
-@pytest.mark.parametrize("drafts", [None, {}], ids=["plain", "drafts"])
-@pytest.mark.parametrize("architecture", ["kimi_linear", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("architecture", "drafts"),
+    [
+        ("gemma3_text", None),
+        ("gemma3_text", {}),
+        ("kimi_linear", {}),
+        pytest.param("kimi_linear", None, marks=pytest.mark.soak),
+    ],
+)
 def test_small_pools_queue_and_preempt_without_changing_an_answer(random_model, architecture, drafts):
     model, size = random_model(architecture), {"kimi_linear": "67KiB", "gemma3_text": "128KiB"}[architecture]
     pools = {"cache_size": size, "max_requests": 3}

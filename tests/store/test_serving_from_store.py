@@ -73,8 +73,15 @@ def test_a_prompt_hits_on_another_worker_and_on_a_restarted_one(random_model, ar
         assert cluster.is_idle()
 
 
-@pytest.mark.parametrize(("retention", "hits"), [(0, [112, 0]), (64, [112, 64])])
-@pytest.mark.parametrize("architecture", ["gemma3_text", "kimi_linear"])
+@pytest.mark.parametrize(
+    ("architecture", "retention", "hits"),
+    [
+        ("gemma3_text", 0, [112, 0]),
+        ("gemma3_text", 64, [112, 80]),  # the windows kept for 64 and for 112 meet, and so cover the one for 80
+        ("kimi_linear", 0, [112, 0]),
+        ("kimi_linear", 64, [112, 64]),
+    ],
+)
 def test_retention_writes_only_what_can_end_a_hit(random_model, embedded, architecture, retention, hits):
     prompt = prompt_of(120)
     with LocalCluster(random_model(architecture), prefill=COLD, store=embedded | {"retention": retention}) as cluster:

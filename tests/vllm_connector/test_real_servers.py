@@ -99,3 +99,22 @@ def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, t
 def test_verify_passes_vllm_pools(tmp_path):
     result = run("verify", write_config(tmp_path, prefill=VLLM | {"chunk_tokens": 96}, decode=VLLM), "--json")
     assert json.loads(result.stdout)["passed"], result.stdout
+
+
+def test_a_guarded_cluster_routes_by_vllms_events_and_outlives_a_server(tmp_path, text):
+    sections = {"prefill": VLLM | {"workers": 2}, "decode": VLLM, "security": {"token": "sesame"}}
+    with up(write_config(tmp_path, **sections)) as (launcher, url):
+        http = httpx.Client(base_url=url, timeout=240, trust_env=False)
+
+        def ask(prompt):
+            return assert_as_generate(SMOL, prompt, http.post("/v1/completions", json=greedy(prompt, 4)))
+
+        eventually(lambda: {worker["index"] for worker in http.get("/status").json()["workers"]} == {"active"})
+        first, *later = (ask(text[:96] + text[start : start + 40]) for start in (200, 300, 400))
+        assert {(r["prefill_worker"], r["prefill_cached_tokens"]) for r in later} == {(first["prefill_worker"], 96)}
+
+        lost = next(child for child in launcher.children() if first["prefill_worker"] in child.cmdline())
+        for process in (*lost.children(recursive=True), lost):
+            process.kill()
+        after = ask(text[:96] + text[500:540])
+    assert (after["prefill_worker"] != first["prefill_worker"], after["fallback"]) == (True, None)

@@ -22,6 +22,12 @@ def _require(condition: object, problem: str) -> None:
         raise ConfigError(problem)
 
 
+def name_group(kind: str, earlier: Sequence[str]) -> str:
+    """`full`, `window`, `window2` and so on. Two engines pair only if they name their groups alike."""
+    twins = sum(name.startswith(kind) for name in earlier)
+    return f"{kind}{twins + 1}" if twins else kind
+
+
 def _require_distinct(what: str, values: Sequence[object]) -> None:
     _require(values and len(set(values)) == len(values), f"{what} must be distinct and not empty, but are {values}")
 

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from disagg.cache.sizing import length_limit, size_layout
 from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config, PoolConfig, Role
-from disagg.contract.layout import Group, Layout, TensorSpec
+from disagg.contract.layout import Group, Layout, TensorSpec, name_group
 from disagg.contract.route import Route
 from disagg.engine.kda_layers import kda_layers
 from disagg.engine.model import Model, refusing
@@ -97,9 +97,9 @@ def _groups(model: Model, block_size: int, replicated: bool) -> list[Group]:
     groups: list[Group] = []
     for key, (kind, window, specs) in shapes.items():
         name = "window" if window else {"attention": "full"}.get(kind, kind)
-        twins = sum(group.name.startswith(name) for group in groups)
+        name = name_group(name, [group.name for group in groups])
         size = 0 if kind == "state" else block_size
-        groups.append(Group(f"{name}{twins + 1 if twins else ''}", alike[key], specs, 1, size, window, kind))
+        groups.append(Group(name, alike[key], specs, 1, size, window, kind))
     return groups
 
 

@@ -105,9 +105,7 @@ class Cluster:
         if not index:
             return Child(name, self._loaded, ["--launcher", self._resizer.address] * (name == "coordinator"))
         port = split_address(self.config.coordinator.address)[1]
-        passed: dict[str, object] = {
-            "security.token": self.config.security.secret
-        }  # another node has not our environment
+        passed: dict[str, object] = {"security.token": self.config.security.secret}  # other nodes lack our environment
         if (host := self._machines.host) and host_of(self.config.coordinator.address) in ("0.0.0.0", "::"):
             passed["coordinator.address"] = join_address(host, port)
         return self._machines.spawn(
@@ -165,11 +163,10 @@ class Cluster:
             return set()
         for pair in status.mismatches:  # with one config for all, no other pair can do better
             raise ConfigError(f"{pair.prefill} and {pair.decode} cannot pair: {pair.failure.message}")
+        patience = 2 * self.config.transfer.stall_timeout  # loading makes probes slow
         if not status.unreachable:
             self._reachable_at = time.monotonic()
-        elif (
-            time.monotonic() > self._reachable_at + 2 * self.config.transfer.stall_timeout
-        ):  # loading makes probes slow
+        elif time.monotonic() > self._reachable_at + patience:
             pair = status.unreachable[0]
             raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
         ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from disagg.contract.layout import name_group
 from disagg.errors import ConfigError
 
 # By the name of the group's manager (0.35), or of its spec (0.32). Subclasses keep other things, and are not known.
@@ -41,9 +42,8 @@ def read_groups(kv_cache_config: Any) -> list[CacheGroup]:
             raise unknown_format(f"{where} is rebuilt or kept on the host")
         kind, (spec,) = _KINDS[owner.__name__], specs
         name = "mla" if kind == "full" and type(spec).__name__ == "MLAAttentionSpec" else kind
-        twins = sum(other.name.startswith(name) for other in groups)
+        name = name_group(name, [other.name for other in groups])
         window = policy.sliding_window if kind == "window" else None
         scratch = policy.num_speculative_blocks if kind == "state" else 0
-        name += str(twins + 1) if twins else ""
         groups.append(CacheGroup(name, list(group.layer_names), spec, window, kind == "state", scratch))
     return groups
