@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import threading
+import time
 
 import pytest
 from support.commands import is_running, run, write_config
@@ -14,6 +15,7 @@ from support.waiting import eventually
 
 from disagg import ConfigError
 from disagg.config.schema import Config
+from disagg.store import client as store_client
 from disagg.store.client import open_backend
 from disagg.store.embedded import EmbeddedBackend
 from disagg.store.settings import check_store
@@ -96,6 +98,32 @@ def test_retention_writes_only_what_can_end_a_hit(random_model, embedded, archit
             1 + bool(retention)
         )
         assert [ask(cluster, each)["store_tokens"] for each in (prompt, prompt[:90])] == hits
+
+
+def test_a_window_from_the_workers_own_cache_is_saved_too(random_model, embedded):
+    model, long = random_model("gemma3_text"), prompt_of(200)
+    sections = {"prefill": {"workers": 2}, "decode": COLD, "store": embedded | {"retention": 0}, "routing": IN_TURN}
+    with LocalCluster(model, **sections) as cluster:
+        branch = long[:100] + prompt_of(20)
+        *_, own, other = (ask(cluster, prompt) for prompt in (long, prompt_of(9), branch, branch))
+    assert (own["prefill_cached_tokens"], own["store_tokens"], other["store_tokens"]) == (96, 0, 112)
+
+
+def test_one_corrupt_load_clears_all_its_values_and_slow_ones_rest_ever_longer(embedded, monkeypatch):
+    monkeypatch.setattr(store_client, "BATCH_BYTES", 100)
+    config, sizes = Config(store=embedded | {"timeout": "1s"}).store, {f"key{n}": 80 for n in range(3)}
+    with contextlib.closing(open_backend(config)) as backend, contextlib.closing(store_client.Client(config)) as client:
+        backend.put(dict.fromkeys(sizes, bytes(96)))
+        with pytest.raises(store_client.MissError, match="corrupt"):
+            list(client.load(sizes))
+        eventually(lambda: not any(backend.exists(list(sizes))))
+
+        monkeypatch.setattr(EmbeddedBackend, "get", lambda *_: time.sleep(1.2))
+        for rest in (2, 4):
+            eventually(lambda: client.is_well)
+            with pytest.raises(store_client.MissError, match="slow"):
+                list(client.load(sizes))
+            assert client._rest == rest
 
 
 def test_a_bad_value_is_a_counted_miss_and_is_saved_again(kimi, store, monkeypatch):

@@ -24,7 +24,7 @@ from disagg.store.mooncake import MooncakeBackend
 log = logging.getLogger(__name__)
 BATCH_BYTES = 32 * 2**20  # of one call; each has `store.timeout`
 MAX_WAITING_BYTES = 512 * 2**20  # to be saved. More is dropped, unless nothing waits
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _LONGEST_REST = 0.5, 30.0
 T = TypeVar("T")
 
 
@@ -45,6 +45,7 @@ class _Lane:
         self._backend, self._name, self._timeout = backend, name, timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[Backend], Any], Future[Any]] | None] = queue.SimpleQueue()
         self.is_well, self.tried, self._has_warned = False, threading.Event(), False
+        self.rest_until = 0.0
         threading.Thread(target=self._run, name=f"disagg-store-{name}", daemon=True).start()
 
     def submit(self, job: Callable[[Backend], T]) -> Future[T]:
@@ -62,7 +63,7 @@ class _Lane:
     def _run(self) -> None:
         with contextlib.closing(self._backend):
             while True:
-                if not self.is_well and self._jobs.empty():
+                if not self.is_well and self._jobs.empty() and time.monotonic() >= self.rest_until:
                     self._try()
                 with contextlib.suppress(queue.Empty):
                     if (entry := self._jobs.get(timeout=_RETRY_SECONDS)) is None:
@@ -96,6 +97,7 @@ class Client:
 
     def __init__(self, config: StoreConfig) -> None:
         self._timeout, self.counts, self._waiting, self._lock = config.timeout, Counter[str](), 0, threading.Lock()
+        self._rest = self._timeout  # a store may answer lookups and still be slow to read, so slow loads double this
         self._loads, self._saves = (_Lane(open_backend(config), name, config.timeout) for name in ("loads", "saves"))
         for lane in (self._loads, self._saves):
             lane.tried.wait(config.timeout)
@@ -109,15 +111,19 @@ class Client:
 
     def load(self, sizes: Mapping[str, int]) -> Iterator[memoryview]:
         """Each payload in turn, checked. A bad value is removed, so that it can be saved again."""
-        for batch in _batches({key: size + CHECKSUM_BYTES for key, size in sizes.items()}):
+        batches = _batches({key: size + CHECKSUM_BYTES for key, size in sizes.items()})
+        for batch in batches:
             values = self._ask(lambda backend: backend.get(batch))  # noqa: B023
             payloads = {
                 key: unseal(key, v) if v and len(v) == batch[key] else None
                 for key, v in zip(batch, values, strict=True)
             }
             if bad := [key for key, payload in payloads.items() if payload is None]:
-                self._saves.submit(lambda backend: backend.remove(bad))
-                raise MissError("missing" if values.count(None) == len(bad) else "corrupt")
+                is_corrupt = values.count(None) < len(bad)
+                bad += [key for unread in batches for key in unread] if is_corrupt else []  # they may be damaged too
+                self._saves.submit(lambda backend: backend.remove(bad))  # noqa: B023
+                raise MissError("corrupt" if is_corrupt else "missing")
+            self._rest = self._timeout
             yield from (payload for payload in payloads.values() if payload is not None)
 
     def save(self, sizes: Mapping[str, int], read: Callable[[str], bytes], touched: Sequence[str] = ()) -> None:
@@ -148,6 +154,8 @@ class Client:
         try:
             return self._loads.submit(job).result(self._timeout)
         except TimeoutError:
+            self._rest = min(2 * self._rest, _LONGEST_REST)
+            self._loads.rest_until = time.monotonic() + self._rest
             self._loads.give_up(f"it took over {self._timeout:g} s")
             raise MissError("slow") from None
 

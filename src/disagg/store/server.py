@@ -6,7 +6,7 @@ import logging
 import subprocess
 import time
 
-from disagg.addresses import bind
+from disagg.addresses import bind, reachable
 from disagg.children import stop_with_parent
 from disagg.config.schema import StoreConfig
 from disagg.config.values import join_address
@@ -24,7 +24,8 @@ async def serve_store(config: StoreConfig) -> None:
         host, port = free.getsockname()[:2]
     flags = [f"--rpc_address={host}", f"--rpc_port={port}", "--metrics_host=127.0.0.1", "--metrics_port=0"]
     command = [str(find_master()), *flags, "--enable_metric_reporting=false", "--minloglevel=2"]
-    address, give_up_at, is_up = join_address(host, port), time.monotonic() + _START_SECONDS, False
+    address = reachable(join_address(host, port), None)  # workers find the memory where the lender dials from
+    give_up_at, is_up = time.monotonic() + _START_SECONDS, False
     with (
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, preexec_fn=stop_with_parent()) as master,
         contextlib.closing(MooncakeBackend(address, config.protocol, _START_SECONDS, config.size)) as lender,

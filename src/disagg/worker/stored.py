@@ -71,8 +71,13 @@ class StoredPrefixes:
         for name, reach in self._reaches.items():
             if reach.is_state:
                 ordinals = range(end - (stop > table.computed and not stop % size), end)
-            else:
-                ordinals = range((visit.saved if reach.tail is None else table.computed) // size, end)
+            elif reach.tail is None:
+                ordinals = range(visit.saved // size, end)
+            else:  # the window of a hit in the worker's own cache may never have been saved
+                is_own_hit = table.computed == table.reused and not visit.loaded
+                ordinals = range(
+                    min([table.computed // size, *(reach.used(table.computed) if is_own_hit else ())]), end
+                )
             mask = reach.mask(ordinals, size, self._retention, cut + 1)
             wanted[name] = (
                 ordinals if mask is None else [i for i, is_kept in zip(ordinals, mask, strict=True) if is_kept]

@@ -14,7 +14,7 @@ from disagg.cli.launch.child import Child, Process
 from disagg.cli.launch.machines import Machines, ThisMachine
 from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.launch.ray import OnRay
-from disagg.cli.launch.resizing import Resizer
+from disagg.cli.launch.resizing import Resizer, joining, leaving
 from disagg.cli.launch.supervisor import Supervisor
 from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
@@ -22,8 +22,13 @@ from disagg.config.schema import ROLES, Config, Role
 from disagg.config.values import host_of, join_address, split_address
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.store.settings import check_store
+from disagg.v1.coordinator_pb2 import StatusReply
 
 POLL_SECONDS = 0.2
+
+
+def _ready_workers(status: StatusReply) -> set[str]:
+    return {worker.worker.peer.id for worker in status.workers if worker.state == "ready"}
 
 
 class Cluster:
@@ -112,14 +117,16 @@ class Cluster:
             "prefill" if role == "prefill" else "decode", int(index), self._loaded.override(passed)
         )
 
-    def _resize(self, sizes: Mapping[Role, int]) -> dict[Role, int]:
+    def _resize(self, sizes: Mapping[Role, int], is_abandoned: Callable[[], bool]) -> dict[Role, int]:
         """New workers are ready before old ones drain. If one fails to start, the pools stay as they were."""
-        before = {role: self.config.pool(role).workers for role in ROLES}
+        more = {role: max(0, size - self.config.pool(role).workers) for role, size in sizes.items()}
         resized = self._loaded.override({f"{role}.workers": size for role, size in sizes.items()}, "disagg resize")
-        self._machines.check_room(self.config, {role: max(0, size - before[role]) for role, size in sizes.items()})
-        new = {f"{role}-{index}" for role, size in sizes.items() for index in range(before[role], size)}
+        self._machines.check_room(self.config, more)
+        new = {name for role, count in more.items() for name in joining(role, count, self.children)}
 
         def keep_watch() -> None:
+            if is_abandoned():
+                raise UnavailableError("the resize was given up.")
             self._fail_if_any_ended(new)
             self._supervisor.poll()
 
@@ -127,11 +134,12 @@ class Cluster:
             self._supervisor.add(name)
         try:
             self._await_ready(set(new), keep_watch)
+            ready = _ready_workers(fetch_status(self.config))
         except DisaggError:
             self._retire(new)
             raise
         self._loaded = resized
-        self._retire({f"{role}-{index}" for role, size in sizes.items() for index in range(size, before[role])})
+        self._retire({name for role, size in sizes.items() for name in leaving(role, size, self.children, ready)})
         return {role: self.config.pool(role).workers for role in ROLES}
 
     def _retire(self, names: set[str]) -> None:
@@ -169,7 +177,7 @@ class Cluster:
         elif time.monotonic() > self._reachable_at + patience:
             pair = status.unreachable[0]
             raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
-        ready = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
+        ready = {"coordinator", *_ready_workers(status)}
         if any(worker.load.store.get("is_up") for worker in status.workers):
             ready.add("store")
         with contextlib.suppress(httpx.HTTPError):

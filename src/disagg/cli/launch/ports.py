@@ -43,8 +43,10 @@ def check_ports(config: Config, sections: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def apart(loaded: Loaded, changes: Mapping[str, object]) -> Iterator[Loaded]:
-    """Free ports and an embedded store of its own, so that `verify` can run beside a cluster with the same config."""
+    """Free ports and a store of its own, so that `verify` can run beside a cluster with the same config."""
     ports = {f"{section}.address": any_port(getattr(loaded.config, section).address) for section in SECTIONS}
     unset = {f"{role}.{key}": None for role in ROLES for key in ("advertise", "events")}
     with tempfile.TemporaryDirectory(prefix="disagg-store-") as folder:
-        yield loaded.override({**ports, **unset, "store.path": folder, **changes}, "disagg verify")
+        yield loaded.override(
+            {**ports, **unset, "store.path": folder, "store.address": None, **changes}, "disagg verify"
+        )

@@ -1,9 +1,10 @@
 """Both ends of `disagg resize`. The command finds the launcher by asking the coordinator."""
 
 import contextlib
+import itertools
 import queue
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 
 import grpc
 
@@ -17,6 +18,17 @@ from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import coordinator_pb2_grpc as service
 
 Sizes = Mapping[Role, int]
+
+
+def joining(role: Role, count: int, names: Container[str]) -> list[str]:
+    """New workers take the lowest free numbers, and with them those devices and ports."""
+    return list(itertools.islice((name for n in itertools.count() if (name := f"{role}-{n}") not in names), count))
+
+
+def leaving(role: Role, size: int, names: Iterable[str], ready: Container[str]) -> list[str]:
+    """Workers that are not ready leave first, and then those with the highest numbers."""
+    pool = (name for name in names if name.startswith(f"{role}-"))
+    return sorted(pool, key=lambda name: (name not in ready, int(name.partition("-")[2])))[size:]
 
 
 class Resizer(service.LauncherServicer):
@@ -39,13 +51,18 @@ class Resizer(service.LauncherServicer):
                     return pb.Sizes(prefill=done.result()["prefill"], decode=done.result()["decode"])
                 is_input = isinstance(error, ConfigError)
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT if is_input else grpc.StatusCode.ABORTED, str(error))
+        done.cancel()
         return pb.Sizes()
 
-    def serve(self, resize: Callable[[Sizes], Sizes]) -> None:
-        if not self._requests.empty():
-            sizes, done = self._requests.get()
+    def serve(self, resize: Callable[[Sizes, Callable[[], bool]], Sizes]) -> None:
+        """`resize` is also given a way to tell that the caller has hung up."""
+        if self._requests.empty():
+            return
+        sizes, done = self._requests.get()
+        with contextlib.suppress(InvalidStateError):
             try:
-                done.set_result(resize(sizes))
+                if not done.cancelled():
+                    done.set_result(resize(sizes, done.cancelled))
             except DisaggError as error:
                 done.set_exception(error)
 
