@@ -107,7 +107,7 @@ def test_a_guarded_cluster_routes_by_vllms_events_and_outlives_a_server(tmp_path
         http = httpx.Client(base_url=url, timeout=240, trust_env=False)
 
         def ask(prompt):
-            return assert_as_generate(SMOL, prompt, http.post("/v1/completions", json=greedy(prompt, 4)))
+            return assert_as_generate(SMOL, prompt, http.post("/v1/completions", json=greedy(prompt, 8)))
 
         eventually(lambda: {worker["index"] for worker in http.get("/status").json()["workers"]} == {"active"})
         first, *later = (ask(text[:96] + text[start : start + 40]) for start in (200, 300, 400))

@@ -16,6 +16,7 @@ from vllm.v1.request import RequestStatus
 
 from disagg import ConfigError
 from disagg.cli.status import fetch_status
+from disagg.config.schema import Config
 from disagg.vllm_protocol import check_version
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -200,7 +201,7 @@ def test_the_coordinator_validates_every_handoff_and_none_moves_without_it(pair)
     assert both.serve(prompt_of(20)) == ("error", 0)
     with started("coordinator", "--address", address):
         eventually(lambda: both.serve(prompt_of(21)) == ("length", 1))
-        assert fetch_status(address).validated == 1
+        assert fetch_status(Config(coordinator={"address": address})).validated == 1
 
 
 @pytest.mark.parametrize(
