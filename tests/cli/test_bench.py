@@ -46,6 +46,7 @@ def test_the_check_notices_one_wrong_bit_a_missing_piece_and_a_stray_write():
     assert not side.is_clear()
 
 
+@pytest.mark.soak
 def test_tune_between_two_processes_writes_only_what_it_measured_and_keeps_comments(kimi, tmp_path):
     config = write_config(tmp_path)
     text = f"# mine\nmodel:\n  name: {kimi} # a hybrid\ntransfer:\n  path: tcp\n  message_size: 1KiB # far too small\n"

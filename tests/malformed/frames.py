@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support.raw_peer import CONTROL_TAG, HEADER, RawPeer
 
@@ -44,6 +44,13 @@ messages = st.one_of(
     st.tuples(st.binary(min_size=1, max_size=40), st.just(CONTROL_TAG) | numbers),
     st.builds(lambda length, stream, number: (b"\xee" * length, stream << 24 | number), lengths, small, small),
 )
+# Hypothesis draws on the constants in the source, so its seeded sample moves with the code. This always runs.
+EACH_KIND = [
+    (HEADER.pack(LINK + 1, OPEN, 1, 1), CONTROL_TAG),
+    (HEADER.pack(LINK, OPEN, 1, 1), CONTROL_TAG),
+    (b"\xee" * 452, 1 << 24),
+    *[(HEADER.pack(LINK + 1, OPEN, 1, 1), CONTROL_TAG)] * 8,
+]
 
 
 class Victim(Listener):
@@ -83,6 +90,7 @@ def main(examples, module=None):
         max_examples=int(examples), derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
     )
     @given(st.lists(messages, min_size=4, max_size=24))
+    @example(EACH_KIND)
     def nothing_outside_its_own_blocks_is_touched(sent):
         victim = Victim(context, seen)
         peer.renew()

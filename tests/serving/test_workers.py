@@ -176,8 +176,7 @@ def test_losing_the_prefill_worker_in_mid_handoff_obeys_the_policy(kimi, monkeyp
     [
         ("gemma3_text", None),
         ("gemma3_text", {}),
-        ("kimi_linear", {}),
-        pytest.param("kimi_linear", None, marks=pytest.mark.soak),
+        *(pytest.param("kimi_linear", drafts, marks=pytest.mark.soak) for drafts in (None, {})),
     ],
 )
 def test_small_pools_queue_and_preempt_without_changing_an_answer(random_model, architecture, drafts):
