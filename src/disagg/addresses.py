@@ -7,6 +7,8 @@ from disagg.config.schema import SecurityConfig
 from disagg.config.values import host_of, join_address, split_address, split_advertised
 from disagg.errors import SettingError
 
+_WILDCARDS = ("0.0.0.0", "::")
+
 
 def bind(address: str, key: str) -> socket.socket:
     """A socket listening on `address`, or a SettingError about `key` that says why there can be none."""
@@ -26,7 +28,11 @@ def reachable(bound: str, advertise: str | None) -> str:
     if advertise:
         host, forwarded = split_advertised(advertise)
         port = forwarded or port
-    return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+    return join_address(socket.gethostname() if host in _WILDCARDS else host, port)
+
+
+def is_wildcard(address: str) -> bool:
+    return host_of(address) in _WILDCARDS
 
 
 def is_loopback(address: str) -> bool:

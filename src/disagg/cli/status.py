@@ -36,6 +36,10 @@ def fetch_status(config: Config) -> pb.StatusReply:
     return reply
 
 
+def ready_workers(status: pb.StatusReply) -> set[str]:
+    return {worker.worker.peer.id for worker in status.workers if worker.state == "ready"}
+
+
 def run_status(config: Config, as_json: bool) -> bool:
     """Whether a request can be served."""
     status = describe_status(fetch_status(config))

@@ -12,10 +12,8 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml.nodes import MappingNode, Node
 
 from disagg.config.schema import Config, Section
-from disagg.config.yaml import anchor_holders, fold, read_yaml
+from disagg.config.yaml import anchor_holders, fold, read_file, read_yaml
 from disagg.errors import ConfigError, SettingError
-
-MAX_FILE_BYTES = 2**20
 
 
 class Loaded(BaseModel):
@@ -45,14 +43,7 @@ def load_config(path: Path | None) -> Loaded:
     """With no path, every key has its default."""
     if path is None:
         return Loaded()
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
-    if len(text) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path}: it is over 1 MiB, the limit for a config file.")
-    data, tree = read_yaml(text, str(path))
+    data, tree = read_yaml(read_file(path, str(path), "a config file"), str(path))
     # A misspelt section may have an anchor too, and must not be dropped in silence.
     holders = {key for key in anchor_holders(tree) if not difflib.get_close_matches(key, Config.model_fields, 1, 0.85)}
     origins = {key: f"{path}:{line}" for key, line in _key_lines(tree, Config)}

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -13,6 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node
 
 from disagg.errors import ConfigError
 
+MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # with each alias counted as all that it stands for
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
@@ -28,6 +30,18 @@ def encoding_of(raw: bytes) -> str:
 
 def fold(key: Any) -> Any:
     return key.strip().lower() if isinstance(key, str) else key
+
+
+def read_file(path: Path, source: str, kind: str) -> bytes:
+    """Errors call it `source`, and say what `kind` of file it is."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{source}: cannot read it: {error.strerror}.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise ConfigError(f"{source}: it is over 1 MiB, the limit for {kind}.")
+    return raw
 
 
 def read_yaml(raw: bytes, source: str) -> tuple[Any, Node | None]:

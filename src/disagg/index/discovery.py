@@ -9,10 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from xxhash import xxh3_64_intdigest
 
-from disagg.config.loading import MAX_FILE_BYTES
 from disagg.config.schema import EngineConfig, IndexConfig
 from disagg.config.values import join_address, split_advertised
-from disagg.config.yaml import read_yaml
+from disagg.config.yaml import read_file, read_yaml
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.index.fleet import Fleet, UnknownError
 from disagg.index.sockets import Endpoints
@@ -85,13 +84,7 @@ class Discovery:
     def _read_list(self) -> None:
         if not (path := self._config.engines):
             return
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                text = file.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
-        if len(text) > MAX_FILE_BYTES:
-            raise ConfigError(f"{path}: it is over 1 MiB, the limit for a list of engines.")
+        text = read_file(Path(path).expanduser(), path, "a list of engines")
         if text != self._text and text:  # an empty file is more likely half written than meant
             entries, tree = read_yaml(text, path)
             entries = entries.split() if isinstance(entries, str) else entries or []  # a host on each line

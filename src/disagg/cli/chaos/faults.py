@@ -11,7 +11,7 @@ from typing import cast
 from disagg.cli.chaos import footprint
 from disagg.cli.launch.child import Child
 from disagg.cli.launch.cluster import Cluster
-from disagg.cli.status import fetch_status
+from disagg.cli.status import fetch_status, ready_workers
 from disagg.errors import UnavailableError
 
 SURVIVORS = ("gateway", "prefill-0", "decode-0")  # never killed, so that a leak has all of the run to show
@@ -33,7 +33,7 @@ class Faults:
             status = await asyncio.to_thread(fetch_status, self._cluster.config)
         except UnavailableError:
             return set()
-        names = {"coordinator", *(worker.worker.peer.id for worker in status.workers if worker.state == "ready")}
+        names = {"coordinator", *ready_workers(status)}
         return {name for name in names - self._paused if not self._cluster.children[name].ending()}
 
     async def strike(self, tasks: asyncio.TaskGroup) -> bool:

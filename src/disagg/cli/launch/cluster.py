@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 from rich.console import Console
 
-from disagg.addresses import bind, is_loopback
+from disagg.addresses import bind, is_loopback, is_wildcard
 from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.child import Child, Process
 from disagg.cli.launch.machines import Machines, ThisMachine
@@ -16,19 +16,14 @@ from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.launch.ray import OnRay
 from disagg.cli.launch.resizing import Resizer, joining, leaving
 from disagg.cli.launch.supervisor import Supervisor
-from disagg.cli.status import fetch_status
+from disagg.cli.status import fetch_status, ready_workers
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config, Role
 from disagg.config.values import host_of, join_address, split_address
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.store.settings import check_store
-from disagg.v1.coordinator_pb2 import StatusReply
 
 POLL_SECONDS = 0.2
-
-
-def _ready_workers(status: StatusReply) -> set[str]:
-    return {worker.worker.peer.id for worker in status.workers if worker.state == "ready"}
 
 
 class Cluster:
@@ -111,7 +106,7 @@ class Cluster:
             return Child(name, self._loaded, ["--launcher", self._resizer.address] * (name == "coordinator"))
         port = split_address(self.config.coordinator.address)[1]
         passed: dict[str, object] = {"security.token": self.config.security.secret}  # other nodes lack our environment
-        if (host := self._machines.host) and host_of(self.config.coordinator.address) in ("0.0.0.0", "::"):
+        if (host := self._machines.host) and is_wildcard(self.config.coordinator.address):
             passed["coordinator.address"] = join_address(host, port)
         return self._machines.spawn(
             "prefill" if role == "prefill" else "decode", int(index), self._loaded.override(passed)
@@ -134,7 +129,7 @@ class Cluster:
             self._supervisor.add(name)
         try:
             self._await_ready(set(new), keep_watch)
-            ready = _ready_workers(fetch_status(self.config))
+            ready = ready_workers(fetch_status(self.config))
         except DisaggError:
             self._retire(new)
             raise
@@ -177,7 +172,7 @@ class Cluster:
         elif time.monotonic() > self._reachable_at + patience:
             pair = status.unreachable[0]
             raise UnavailableError(f"{pair.prefill} and {pair.decode} failed their probe: {pair.failure.message}")
-        ready = {"coordinator", *_ready_workers(status)}
+        ready = {"coordinator", *ready_workers(status)}
         if any(worker.load.store.get("is_up") for worker in status.workers):
             ready.add("store")
         with contextlib.suppress(httpx.HTTPError):

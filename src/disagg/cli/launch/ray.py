@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from disagg.addresses import is_loopback
+from disagg.addresses import is_loopback, is_wildcard
 from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.child import Child, Process
 from disagg.cli.launch.machines import for_worker
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config, PoolConfig, Role
-from disagg.config.values import host_of, join_address, split_address
+from disagg.config.values import join_address, split_address
 from disagg.errors import ConfigError, DisaggError, SettingError, UnavailableError
 
 _CONNECT_SECONDS, _WAITING_SECONDS = 10.0, 5.0
@@ -165,9 +165,8 @@ def on_node(loaded: Loaded, role: Role, index: int, host: str, gpus: list[Any]) 
     """Ray shows a worker only its own GPUs. Each takes the NIC whose place in `nics` is the GPU's on the node."""
     nics, loaded = loaded.config.pool(role).nics, for_worker(loaded, role, index)
     pool = loaded.config.pool(role)
-    is_wildcard = host_of(pool.address) in ("0.0.0.0", "::")
     own: dict[str, object] = {"threads": pool.threads or 1, "advertise": host}
-    own["address"] = pool.address if is_wildcard else join_address(host, split_address(pool.address)[1])
+    own["address"] = pool.address if is_wildcard(pool.address) else join_address(host, split_address(pool.address)[1])
     if gpus:
         own["devices"] = [f"cuda:{rank}" for rank in range(len(gpus))]
     if nics and gpus and all(str(gpu).isdecimal() for gpu in gpus):
