@@ -42,7 +42,17 @@ def test_a_dropped_batch_is_replayed(frames):
     with Indexer() as indexer:
         lose_a_batch(indexer, indexer.follow(replay=frames))
         eventually(lambda: indexer.hit(1, 2, 3) == 3)
-        assert (indexer.hit(9), indexer.statuses()) == (0, {1: "active"})
+        assert (indexer.hit(9), indexer.settled()) == (0, {1: "active"})
+
+
+def test_a_warm_rank_is_active_only_once_its_blocks_are_known():
+    go_on, answer = threading.Event(), {"TreeDump": {"events": [dumped([1, 2])], "last_event_id": 4}}
+    with Indexer() as indexer:
+        engine = indexer.follow(recover=lambda _: go_on.wait() and answer)
+        eventually(lambda: engine.asked)
+        assert (indexer.statuses(), indexer.hit(1, 2)) == ({1: "recovering"}, 0)
+        go_on.set()
+        assert (indexer.settled(), indexer.hit(1, 2)) == ({1: "active"}, 2)
 
 
 def test_events_from_kv_recover_may_run_ahead_of_the_live_batch():
@@ -68,7 +78,7 @@ def test_an_overrun_replay_buffer_means_a_dump_or_else_a_degraded_rank(has_dump)
         engine.publish(stored([3], parent=2), stored([4]))
         eventually(lambda: indexer.hit(4))
         assert (indexer.hit(9), indexer.hit(1, 2, 3)) == (0, 3 * has_dump)
-        assert indexer.statuses() == {1: "active" if has_dump else "degraded"}
+        assert indexer.settled() == {1: "active" if has_dump else "degraded"}
         engine.publish({"type": "AllBlocksCleared"})
         eventually(lambda: indexer.statuses() == {1: "active"})
 
@@ -112,14 +122,15 @@ def test_the_socket_is_drained_during_a_download():
     answer = {"Events": {"events": [dumped([2], 1)], "last_event_id": 1}}
     with Indexer() as indexer:
         lose_a_batch(indexer, engine := indexer.follow(recover=only_for_gaps(lambda _: go_on.wait() and answer)))
-        eventually(lambda: indexer.statuses() == {1: "recovering"})
+        eventually(lambda: indexer.count("gap"))
+        assert indexer.statuses() == {1: "recovering"}
         for block in range(100, 5100):  # far more than the publisher would queue, and too large for the kernel to
             engine.publish(stored([block], padding=bytes(4096)))
             if not block % 200:
                 time.sleep(0.02)
         go_on.set()
         eventually(lambda: indexer.hit(5099))
-        assert (indexer.count("gap"), indexer.hit(1, 2, 3), indexer.statuses()) == (1, 3, {1: "active"})
+        assert (indexer.count("gap"), indexer.hit(1, 2, 3), indexer.settled()) == (1, 3, {1: "active"})
 
 
 @pytest.mark.parametrize("new_batches", [0, 1, 5])
@@ -133,7 +144,7 @@ def test_a_restarted_publishers_old_blocks_are_dropped_however_far_it_has_got(ne
         for block in range(new_batches):
             engine.publish(stored([10 + block]), lost=block < new_batches - 1)
         eventually(lambda: not indexer.hit(1) and all(indexer.hit(10 + block) for block in range(new_batches)))
-        assert indexer.statuses() == {1: "active"}
+        assert indexer.settled() == {1: "active"}
 
 
 def test_without_recovery_a_restart_shows_in_the_sequence_and_a_repeat_is_not_one():
@@ -148,7 +159,7 @@ def test_without_recovery_a_restart_shows_in_the_sequence_and_a_repeat_is_not_on
             restart()
             engine.publish(stored([block := 10 + int(indexer.count("restart"))]))
             eventually(lambda: indexer.hit(block))
-            assert (indexer.hit(2), indexer.hit(block - 1), indexer.statuses()) == (0, 0, {1: "active"})
+            assert (indexer.hit(2), indexer.hit(block - 1), indexer.settled()) == (0, 0, {1: "active"})
 
 
 def test_39_engines_of_2_ranks_all_recover_at_once_and_8_at_a_time(tmp_path):
@@ -180,7 +191,7 @@ def test_39_engines_of_2_ranks_all_recover_at_once_and_8_at_a_time(tmp_path):
         eventually(lambda: indexer.count("batch") == 78)
         for (n, rank), port in ports.items():
             assert indexer.scores(blocks(1, port, 2))[str(n)] == {str(rank): 3 * B, str(1 - rank): B}
-        assert (set(indexer.statuses().values()), len(most)) == ({"active"}, 78)
+        assert (set(indexer.settled().values()), len(most)) == ({"active"}, 78)
         assert 1 < max(most) <= 8
 
         path.write_text("- host: [\n")  # a bad edit loses nothing
@@ -223,7 +234,7 @@ def test_a_restart_is_noticed_though_the_sequence_runs_on_or_its_dump_fails_at_f
         engine.sequence = 1
         engine.publish(stored([3], parent=2), rank=5)
         eventually(lambda: indexer.hit(2, 3) == 2)
-        assert (indexer.hit(1), indexer.hit(7), indexer.statuses()) == (0, 0, {1: "active"})
+        assert (indexer.hit(1), indexer.hit(7), indexer.settled()) == (0, 0, {1: "active"})
 
 
 def test_after_a_dump_a_removal_finds_a_main_group_of_any_number_and_noise_moves_nothing():
@@ -234,4 +245,4 @@ def test_after_a_dump_a_removal_finds_a_main_group_of_any_number_and_noise_moves
         engine.send(b"", b"garbage!", b"junk")
         engine.publish(removed(2, group_idx=3))
         eventually(lambda: indexer.hit(1, 2) == 1)
-        assert (indexer.count("malformed"), indexer.statuses()) == (1, {1: "active"})
+        assert (indexer.count("malformed"), indexer.settled()) == (1, {1: "active"})

@@ -32,14 +32,15 @@ def cluster(kimi):
 
 def await_index(cluster):
     eventually(lambda: [worker["index"] for worker in cluster.status().get("workers", ())] == ["active"] * 4)
+    cluster.await_state("decode-0", "ready")  # a pair that has yet to pass its probe gets no request
 
 
-def goes_back(cluster, prompt, first):
-    """Whether prompts that share two chunks with an earlier one keep to its workers."""
+def assert_goes_back(cluster, prompt, first):
+    """Prompts that share two chunks with an earlier one keep to its workers."""
     reports = [cluster.complete(prompt[:48] + prompt_of(20, os.urandom(4)), 1).json()["disagg"] for _ in range(3)]
     wanted = first["prefill_worker"], first["decode_worker"], 48, 48
     keys = "prefill_worker", "decode_worker", "prefill_cached_tokens", "decode_cached_tokens"
-    return all(tuple(report[key] for key in keys) == wanted for report in reports)
+    assert [tuple(report[key] for key in keys) for report in reports] == [wanted] * 3
 
 
 def test_a_prefix_draws_its_requests_and_ties_spread(cluster, kimi):
@@ -47,7 +48,8 @@ def test_a_prefix_draws_its_requests_and_ties_spread(cluster, kimi):
         assert_as_generate(kimi, prompt, cluster.complete(prompt)) for prompt in (prompt_of(65, 1), prompt_of(65, 2))
     ]
     assert len({report[f"{role}_worker"] for report in firsts for role in ("prefill", "decode")}) == 4
-    assert all(goes_back(cluster, prompt_of(65, seed), first) for seed, first in enumerate(firsts, 1))
+    for seed, first in enumerate(firsts, 1):
+        assert_goes_back(cluster, prompt_of(65, seed), first)
 
 
 def test_decode_computes_a_short_uncached_tail_itself_if_it_has_the_state(cluster, kimi):
@@ -67,7 +69,7 @@ def test_a_restarted_coordinator_relearns_what_warm_workers_hold(cluster):
     cluster.stop("coordinator")
     cluster.start("coordinator", serve_coordinator(cluster.config))
     await_index(cluster)
-    assert goes_back(cluster, prompt, first)
+    assert_goes_back(cluster, prompt, first)
 
 
 def test_answers_do_not_wait_for_a_frozen_index_or_depend_on_a_wrong_one(cluster, kimi, monkeypatch):

@@ -61,7 +61,8 @@ class Subscription:
         self._can_recover = bool(endpoints.replay or endpoints.recover)
         self._inbox, self._warned_at = Inbox(endpoints), dict[str, float]()
         self.replicas = {rank: Replica(index, self._note, bit)}
-        self._expected, self._in_doubt, self._is_recovering = 0, False, False
+        self._expected, self._in_doubt = 0, False
+        self._is_recovering = self._can_recover  # until it is known what the publisher already holds
         self._first_digest: int | None = None
         self._last_digest: int | None = None
         self._last_live, self._retry_at, self._yielded_at = -1, math.inf, 0.0
@@ -110,6 +111,7 @@ class Subscription:
         self._in_doubt = self._expected > 0
         if not self._can_recover:
             return
+        self._is_recovering = True
         fetching, waiting = asyncio.create_task(self._try_to_fetch(None)), asyncio.create_task(self._inbox.wait())
         try:
             await asyncio.wait([fetching, waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -118,6 +120,7 @@ class Subscription:
         except DisaggError as error:
             self._degrade(f"it did not say what it holds: {error}")
         finally:
+            self._is_recovering = not fetching.done()  # then the live batch shows what is missing
             fetching.cancel()
             waiting.cancel()
 
@@ -133,7 +136,7 @@ class Subscription:
             self.counts["repeated"] += 1
         else:
             self._apply(sequence, payload)
-        self._last_live, self._in_doubt = sequence, False
+        self._last_live, self._in_doubt, self._is_recovering = sequence, False, False
 
     async def _fill_gap(self, end: int) -> None:
         problem = "recovery stopped short of them" if self._can_recover else "it has no endpoint to recover them from"
