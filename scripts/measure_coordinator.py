@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.commands import started, write_config
 
 from disagg import Group, Layout, Slice, TensorSpec, wire
-from disagg.addresses import bind
+from disagg.addresses import reserve
 from disagg.index import sockets
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import transfer_pb2, worker_pb2_grpc
@@ -133,8 +133,9 @@ async def main(address, coordinator, rates):
 
 
 gc.disable()
-with tempfile.TemporaryDirectory() as folder:
-    with bind("127.0.0.1:0", "address") as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    with started("coordinator", write_config(Path(folder)), "--address", address) as coordinator:
-        uvloop.run(main(address, coordinator, list(map(int, sys.argv[1:])) or [500]))
+with (
+    tempfile.TemporaryDirectory() as folder,
+    reserve("127.0.0.1:0", "address") as address,
+    started("coordinator", write_config(Path(folder)), "--address", address) as coordinator,
+):
+    uvloop.run(main(address, coordinator, list(map(int, sys.argv[1:])) or [500]))

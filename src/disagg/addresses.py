@@ -1,7 +1,9 @@
 """Binding ports, and saying how others reach them."""
 
+import contextlib
 import ipaddress
 import socket
+from collections.abc import Iterator
 
 from disagg.config.schema import SecurityConfig
 from disagg.config.values import host_of, join_address, split_address, split_advertised
@@ -12,10 +14,39 @@ _WILDCARDS = ("0.0.0.0", "::")
 
 def bind(address: str, key: str) -> socket.socket:
     """A socket listening on `address`, or a SettingError about `key` that says why there can be none."""
+    with _explained(address, key):
+        family, place = _resolve(address)
+        return socket.create_server(place, family=family, dualstack_ipv6=place[0] == "::")
+
+
+@contextlib.contextmanager
+def reserve(address: str, key: str) -> Iterator[str]:
+    """Keep a port for a server that starts later, or starts again. This gives `address` with port 0 filled in.
+
+    A port that is merely found free may next be given to any listener on port 0, or to any outgoing connection. Linux
+    gives neither a port that is bound. This socket never listens, so a server with SO_REUSEADDR can bind beside it.
+    """
+    with contextlib.ExitStack() as stack:
+        with _explained(address, key):
+            family, place = _resolve(address)
+            holder = stack.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if place[0] == "::":
+                holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            holder.bind(place)
+        yield join_address(place[0], holder.getsockname()[1])
+
+
+def _resolve(address: str) -> tuple[socket.AddressFamily, tuple[str, int]]:
+    """A name that has both kinds of address gets IPv4."""
+    place = split_address(address)
+    return min(entry[0] for entry in socket.getaddrinfo(*place, type=socket.SOCK_STREAM)), place
+
+
+@contextlib.contextmanager
+def _explained(address: str, key: str) -> Iterator[None]:
     try:
-        host, port = split_address(address)
-        family = min(entry[0] for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 if it has
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        yield
     except ValueError as error:
         raise SettingError(key, str(error)) from None
     except OSError as error:

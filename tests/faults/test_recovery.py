@@ -192,7 +192,7 @@ def test_ipv6_and_host_names_work(llama, host):
         bind(f"{host}:0", "address").close()
     except ConfigError:
         pytest.skip(f"this machine cannot listen on {host}")
-    sections = {name: {"address": free_address().replace("127.0.0.1", host)} for name in ("coordinator", "gateway")}
+    sections = {name: {"address": free_address(host)} for name in ("coordinator", "gateway")}
     pool = {"address": f"{host}:0"}
     with LocalCluster(llama, **sections, prefill=pool, decode=pool, transfer={"path": "tcp"}) as cluster:
         assert cluster.complete(PROMPT).json()["choices"][0]["token_ids"] == generate(llama, PROMPT, 8)[0]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.server
 import json
+import random
 import socket
 import threading
 import urllib.parse
@@ -53,7 +54,7 @@ def dumped(hashes, parent=None):
 
 def free_ports(count):
     """The first of that many in a row, below the range that the kernel hands out."""
-    for first in range(20000 + hash(free_address()) % 9000, 32000, count):
+    for first in range(20000 + random.SystemRandom().randrange(9000), 32000, count):
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             for port in range(first, first + count):
                 held.enter_context(socket.create_server(("127.0.0.1", port)))
@@ -110,7 +111,7 @@ class Engine:
 
     def _bind(self, kind, port):
         made = sockets.make(kind, "", None)
-        made.bind(f"tcp://127.0.0.1:{port or '*'}")
+        made.bind(f"tcp://127.0.0.1:{port}" if port else f"tcp://{free_address()}")  # which a restart finds again
         return made
 
     def _start(self, target, *arguments):
@@ -205,6 +206,10 @@ class Indexer:
 
     def statuses(self):
         return {worker["instance_id"]: worker["status"] for worker in self.http.get("/workers").json()}
+
+    def settled(self):
+        """The statuses once no recovery is under way. Its blocks show in queries a moment before it ends."""
+        return eventually(lambda: "recovering" not in (found := self.statuses()).values() and found)
 
     def count(self, kind):
         lines = self.http.get("/metrics").text.splitlines()

@@ -1,14 +1,17 @@
 """A whole cluster within the test's process: real gRPC, UCX and model, with its parts in reach for injecting faults."""
 
 import asyncio
+import contextlib
 import json
 import socket
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from support.waiting import eventually
 
+from disagg.addresses import reserve
 from disagg.cli.status import fetch_status
 from disagg.config.schema import ROLES, Config
 from disagg.config.values import split_address
@@ -17,10 +20,15 @@ from disagg.gateway.server import serve_gateway
 from disagg.worker.engine import Engine
 from disagg.worker.server import serve_worker
 
+_RESERVED = deque()
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+def free_address(host="127.0.0.1"):
+    """Nothing listens there, and the kernel gives the port to no one else until 100 more have been asked for."""
+    _RESERVED.append(held := contextlib.ExitStack())
+    if len(_RESERVED) > 100:
+        _RESERVED.popleft().close()
+    return held.enter_context(reserve(f"{host}:0", "address"))
 
 
 class LocalCluster:
@@ -45,20 +53,24 @@ class LocalCluster:
 
     def __enter__(self):
         self._thread.start()
-        self.start("coordinator", serve_coordinator(self.config))
-        for role in ROLES:
-            for index in range(self.config.pool(role).workers):
-                self.add_worker(role, f"{role}-{index}")
-        self.start("gateway", serve_gateway(self.config))
-        eventually(self._healthy)
+        with contextlib.ExitStack() as undo:  # or a failed start would leave its workers to later tests
+            undo.push(self)
+            self.start("coordinator", serve_coordinator(self.config))
+            for role in ROLES:
+                for index in range(self.config.pool(role).workers):
+                    self.add_worker(role, f"{role}-{index}")
+            self.start("gateway", serve_gateway(self.config))
+            eventually(self._healthy)
+            undo.pop_all()
         return self
 
     def __exit__(self, *_):
-        self.http.close()
-        for name in reversed(list(self._tasks)):
-            self.stop(name)
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        with contextlib.ExitStack() as steps:  # last first, and each even if another fails
+            steps.callback(self._thread.join)
+            steps.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            for name in self._tasks:
+                steps.callback(self.stop, name)
+            self.http.close()
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

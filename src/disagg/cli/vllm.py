@@ -12,12 +12,12 @@ import sys
 import grpc
 
 from disagg import rpc
-from disagg.addresses import bind, reachable
+from disagg.addresses import reachable, reserve
 from disagg.checkpoint import Checkpoint
 from disagg.children import stop_with_parent
 from disagg.cli.status import fetch_status
 from disagg.config.schema import LONGEST_MATCH, Config, Role
-from disagg.config.values import any_port, gpu_index, host_of, join_address
+from disagg.config.values import any_port, gpu_index, host_of, join_address, split_address
 from disagg.errors import ConfigError, SettingError, UnavailableError
 from disagg.index.publisher import Publisher, secret_for
 from disagg.index.sockets import Endpoints
@@ -101,14 +101,14 @@ def command_for(
 async def serve_vllm(config: Config, role: Role, name: str | None, leave: asyncio.Event) -> None:
     """Serve until cancelled or drained. vLLM's HTTP API takes a free port, which only the gateway needs to know."""
     check_installed(role)
-    with bind(any_port(config.pool(role).address), f"{role}.address") as free:
-        port = free.getsockname()[1]
     name = name or f"{role}-{secrets.token_hex(3)}"
     # vLLM's own publisher would listen on every interface, unguarded, and has no /kv_recover.
     with (
+        reserve(any_port(config.pool(role).address), f"{role}.address") as address,
         contextlib.closing(Publisher(config.pool(role), role, secret_for(config.security))) as publisher,
         publisher.relaying() as inlet,
     ):
+        port = split_address(address)[1]
         await _run(config, name, leave, *command_for(config, role, name, port, (inlet, publisher.endpoints)))
 
 

@@ -6,7 +6,7 @@ import logging
 import subprocess
 import time
 
-from disagg.addresses import bind, reachable
+from disagg.addresses import bind, reachable, reserve
 from disagg.children import stop_with_parent
 from disagg.config.schema import StoreConfig
 from disagg.config.values import join_address
@@ -20,8 +20,13 @@ _START_SECONDS, _CHECK_SECONDS = 30.0, 0.25
 
 async def serve_store(config: StoreConfig) -> None:
     """Serve until cancelled, or until either part has died."""
-    with bind(str(config.address), "store.address") as free:
-        host, port = free.getsockname()[:2]
+    with reserve(str(config.address), "store.address") as address:
+        with bind(address, "store.address") as trial:  # the master takes no host name
+            host, port = trial.getsockname()[:2]
+        await _serve(config, host, port)
+
+
+async def _serve(config: StoreConfig, host: str, port: int) -> None:
     flags = [f"--rpc_address={host}", f"--rpc_port={port}", "--metrics_host=127.0.0.1", "--metrics_port=0"]
     command = [str(find_master()), *flags, "--enable_metric_reporting=false", "--minloglevel=2"]
     address = reachable(join_address(host, port), None)  # workers find the memory where the lender dials from

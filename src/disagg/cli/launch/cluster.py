@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 from rich.console import Console
 
-from disagg.addresses import bind, is_loopback, is_wildcard
+from disagg.addresses import bind, is_loopback, is_wildcard, reserve
 from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.child import Child, Process
 from disagg.cli.launch.machines import Machines, ThisMachine
@@ -19,7 +19,7 @@ from disagg.cli.launch.supervisor import Supervisor
 from disagg.cli.status import fetch_status, ready_workers
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config, Role
-from disagg.config.values import host_of, join_address, split_address
+from disagg.config.values import join_address, split_address
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.store.settings import check_store
 
@@ -45,7 +45,7 @@ class Cluster:
             self._machines: Machines = OnRay(self._ray, self._say) if self._ray else ThisMachine()
             stack.callback(self._machines.close)
             self._machines.check_room(self.config, {role: self.config.pool(role).workers for role in ROLES})
-            names = self._choose_ports()
+            names = self._choose_ports(stack)
             self._say(f"finding {self.config.model.name}")
             self.checkpoint = Checkpoint(self.config.model, weights=not self._ray)
             self._resizer = stack.enter_context(contextlib.closing(Resizer(self.config)))
@@ -75,8 +75,8 @@ class Cluster:
         self._supervisor.poll()
         self._resizer.serve(self._resize)
 
-    def _choose_ports(self) -> list[str]:
-        """The names of the processes."""
+    def _choose_ports(self, lifetime: contextlib.ExitStack) -> list[str]:
+        """The names of the processes. Their ports stay reserved, so that none is lost during a start or a restart."""
         if (host := self._machines.host) and is_loopback(address := self.config.coordinator.address):
             self._override(
                 {"coordinator.address": join_address("::" if ":" in host else "0.0.0.0", split_address(address)[1])}
@@ -87,11 +87,10 @@ class Cluster:
         with contextlib.ExitStack() as held:  # all at once, so that two keys with one port are caught too
             for name, address, key in wanted:
                 if name.partition("-")[0] not in ROLES:
-                    chosen[key] = join_address(
-                        host_of(address), held.enter_context(bind(address, key)).getsockname()[1]
-                    )
+                    chosen[key] = lifetime.enter_context(reserve(address, key))
+                    held.enter_context(bind(chosen[key], key))
                 elif not self._ray:
-                    held.enter_context(bind(address, key))
+                    held.enter_context(bind(lifetime.enter_context(reserve(address, key)), key))
         if host and "store.address" in chosen:
             chosen["store.address"] = join_address(host, split_address(chosen["store.address"])[1])
         self._override(chosen)
