@@ -18,6 +18,7 @@ from disagg.config.schema import Config
 from disagg.store import client as store_client
 from disagg.store.client import open_backend
 from disagg.store.embedded import EmbeddedBackend
+from disagg.store.keys import seal
 from disagg.store.settings import check_store
 
 COLD, IN_TURN = {"prefix_cache": False}, {"policy": "round_robin"}
@@ -118,12 +119,17 @@ def test_one_corrupt_load_clears_all_its_values_and_slow_ones_rest_ever_longer(e
             list(client.load(sizes))
         eventually(lambda: not any(backend.exists(list(sizes))))
 
-        monkeypatch.setattr(EmbeddedBackend, "get", lambda *_: time.sleep(1.2))
+        backend.put({key: seal(key, bytes(80)) for key in sizes})
+        get, slow = EmbeddedBackend.get, {"key2"}  # the last batch, after two that are in time
+        monkeypatch.setattr(EmbeddedBackend, "get", lambda *a: time.sleep(1.2) if slow & a[1].keys() else get(*a))
         for rest in (2, 4):
             eventually(lambda: client.is_well)
             with pytest.raises(store_client.MissError, match="slow"):
                 list(client.load(sizes))
             assert client._rest == rest
+        slow.clear()
+        eventually(lambda: client.is_well)
+        assert (list(client.load(sizes)), client._rest) == ([bytes(80)] * 3, 1)
 
 
 def test_a_bad_value_is_a_counted_miss_and_is_saved_again(kimi, store, monkeypatch):

@@ -111,7 +111,7 @@ class Client:
 
     def load(self, sizes: Mapping[str, int]) -> Iterator[memoryview]:
         """Each payload in turn, checked. A bad value is removed, so that it can be saved again."""
-        batches = _batches({key: size + CHECKSUM_BYTES for key, size in sizes.items()})
+        batches, unread = _batches({key: size + CHECKSUM_BYTES for key, size in sizes.items()}), len(sizes)
         for batch in batches:
             values = self._ask(lambda backend: backend.get(batch))  # noqa: B023
             payloads = {
@@ -120,10 +120,11 @@ class Client:
             }
             if bad := [key for key, payload in payloads.items() if payload is None]:
                 is_corrupt = values.count(None) < len(bad)
-                bad += [key for unread in batches for key in unread] if is_corrupt else []  # they may be damaged too
+                bad += [key for later in batches for key in later] if is_corrupt else []  # they may be damaged too
                 self._saves.submit(lambda backend: backend.remove(bad))  # noqa: B023
                 raise MissError("corrupt" if is_corrupt else "missing")
-            self._rest = self._timeout
+            if not (unread := unread - len(batch)):  # the caller need not ask past the last payload
+                self._rest = self._timeout
             yield from (payload for payload in payloads.values() if payload is not None)
 
     def save(self, sizes: Mapping[str, int], read: Callable[[str], bytes], touched: Sequence[str] = ()) -> None:
