@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import socket
 from collections.abc import Iterator
 
@@ -12,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from disagg import bearer
 from disagg.errors import RequestError
 
 _REFUSAL = {"message": "Send the API key, as `Authorization: Bearer KEY`.", "type": "invalid_request_error"}
@@ -25,11 +25,10 @@ class KeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._key and scope["type"] != "lifespan" and scope["path"] != "/health":
-            scheme, _, shown = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(shown.strip().encode(), self._key.encode()):
-                body = {"error": _REFUSAL | {"param": None, "code": "invalid_api_key"}}
-                app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+        is_guarded = self._key and scope["type"] != "lifespan" and scope["path"] != "/health"
+        if is_guarded and not bearer.admits(self._key, Headers(scope=scope).get("authorization", "")):
+            body = {"error": _REFUSAL | {"param": None, "code": "invalid_api_key"}}
+            app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 from pydantic import ValidationError
 
+from disagg import bearer
 from disagg.errors import DisaggError, HandoffError, PeerLostError, RequestError
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
@@ -22,7 +23,7 @@ class VllmClient:
             httpx.Limits(max_connections=None, keepalive_expiry=2),
             httpx.Timeout(None, connect=connect_timeout),
         )
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = bearer.headers(key)
         self._http = httpx.AsyncClient(headers=headers, limits=limits, timeout=timeout, trust_env=False)
 
     async def prefill(self, request: pb.GenerateRequest) -> Offer:

@@ -1,7 +1,6 @@
 """Publishes a worker's KV events as vLLM does, with ZMQ replay and `/kv_recover`."""
 
 import contextlib
-import hmac
 import http.server
 import itertools
 import logging
@@ -17,6 +16,7 @@ from typing import Any
 import msgspec
 import zmq
 
+from disagg import bearer
 from disagg.addresses import bind, reachable
 from disagg.config.schema import PoolConfig, SecurityConfig
 from disagg.config.values import host_of, join_address
@@ -126,7 +126,7 @@ class Publisher:
         return {kind: dumps.encode((0, 0, *change) for change in numbered) | last}
 
     def admits(self, authorization: str) -> bool:
-        return not self._key or hmac.compare_digest(authorization.encode(), f"Bearer {self._key}".encode())
+        return bearer.admits(self._key, authorization)
 
     def close(self) -> None:
         self._stop.shutdown(socket.SHUT_WR)

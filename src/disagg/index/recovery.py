@@ -6,6 +6,7 @@ import httpx
 import zmq
 import zmq.asyncio
 
+from disagg import bearer
 from disagg.config.schema import IndexConfig
 from disagg.errors import PeerLostError
 from disagg.index import sockets
@@ -47,7 +48,7 @@ class Recovery:
         """With no `start`, or one that is too old, it is all that the rank holds, and says so."""
         url, body = str(endpoints.recover).rstrip("/").removesuffix("/kv_recover") + "/kv_recover", bytearray()
         wanted = {name: value for name, value in (("start", start), ("end", end)) if value is not None}
-        headers = {"Authorization": f"Bearer {key}"} if (key := sockets.http_key(endpoints.secret)) else {}
+        headers = bearer.headers(sockets.http_key(endpoints.secret))
         try:
             async with (
                 self._turns,

@@ -46,8 +46,7 @@ class Engine:
     async def step(self, tables: Sequence[Table], tokens: Sequence[list[int]], drafted: bool = False) -> torch.Tensor:
         """`Runner.step` on every rank. A cancel takes effect only after it, since it writes blocks."""
         rows = [Row(table.blocks, table.computed, ids) for table, ids in zip(tables, tokens, strict=True)]
-        answers = map(asyncio.wrap_future, self.ranks.ask(commands.Step(rows, drafted))[1])
-        results = await uninterrupted(asyncio.gather(*answers, return_exceptions=True))
+        results = await self._outcomes(commands.Step(rows, drafted))
         if errors := [result for result in results if isinstance(result, BaseException)]:
             log.error("a step failed", exc_info=(error := errors[0]))
             if lost := next((other for other in errors if isinstance(other, PeerLostError)), None):
@@ -61,11 +60,15 @@ class Engine:
 
     async def call(self, call: commands.Call) -> list[Any]:
         """Every rank's answer. Neither an error nor a cancel is raised until all have finished."""
-        answers = map(asyncio.wrap_future, self.ranks.ask(call)[1])
-        results = await uninterrupted(asyncio.gather(*answers, return_exceptions=True))
+        results = await self._outcomes(call)
         for error in (result for result in results if isinstance(result, BaseException)):
             raise error
-        return list(results)
+        return results
+
+    async def _outcomes(self, call: commands.Call) -> list[Any]:
+        """Each rank's answer or error."""
+        answers = map(asyncio.wrap_future, self.ranks.ask(call)[1])
+        return list(await uninterrupted(asyncio.gather(*answers, return_exceptions=True)))
 
     def check_request(self, tokens: Sequence[int], to_generate: int, audit: bool) -> None:
         if not tokens:

@@ -64,7 +64,7 @@ class PrefillService(service.PrefillServicer):
                 raise ContractError(Violation.BAD_RANGE, "the ticket's cut", ticket.cut, f"1 to {len(request.tokens)}")
             self._engine.check_request(request.tokens[: ticket.cut], 0, request.audit)
             async with self._places:
-                began, computed, visit = await self._hand_off(ticket, table, list(request.tokens), request.cache_salt)
+                began, computed, visit = await self._hand_off(ticket, table, list(request.tokens))
             sent = digest(await self._engine.read(table, request.audit_from, ticket.cut)) if request.audit else None
             queue_ms, prefill_ms = (began - arrived) * 1e3, (computed - began) * 1e3
             reply = pb.PrefillReply(audit_digest=sent, queue_ms=queue_ms, prefill_ms=prefill_ms, store_miss=visit.miss)
@@ -78,7 +78,7 @@ class PrefillService(service.PrefillServicer):
             self._freed.set()
             self._changed()
 
-    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int], salt: str) -> tuple[float, float, Visit]:
+    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int]) -> tuple[float, float, Visit]:
         """When computing began and ended. However this ends, nothing is using the table's blocks afterwards."""
         send = None
         try:
@@ -90,7 +90,7 @@ class PrefillService(service.PrefillServicer):
                 )
                 if not table.blocks:
                     await self._until(admit)
-                piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=salt)
+                piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=table.salt)
                 pin = BlockPin(self._cache, piece, table.root, tokens)
                 send = Joint(self._engine.ranks, commands.Send(ticket, piece, table.computed), pin)
                 await self._compute(send, table, tokens, visit)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import httpx
 from rich.console import Console
 
+from disagg import bearer
 from disagg.addresses import bind, is_loopback, is_wildcard, reserve
 from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.child import Child, Process
@@ -67,7 +68,7 @@ class Cluster:
     @property
     def gateway_options(self) -> dict[str, Any]:
         """For an httpx client."""
-        headers = {"Authorization": f"Bearer {key}"} if (key := self.config.gateway.key) else {}
+        headers = bearer.headers(self.config.gateway.key)
         return {"base_url": f"http://{self.config.gateway.address}", "headers": headers, "trust_env": False}
 
     def supervise(self) -> None:

@@ -1,0 +1,12 @@
+"""A key in HTTP's `Authorization` header. Where there is no key, nothing is sent and everyone is admitted."""
+
+import hmac
+
+
+def headers(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def admits(key: str | None, authorization: str) -> bool:
+    scheme, _, shown = authorization.partition(" ")
+    return not key or (scheme.lower() == "bearer" and hmac.compare_digest(shown.strip().encode(), key.encode()))
