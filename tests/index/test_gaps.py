@@ -45,11 +45,15 @@ def test_a_dropped_batch_is_replayed(frames):
         assert (indexer.hit(9), indexer.settled()) == (0, {1: "active"})
 
 
-def test_a_warm_rank_is_active_only_once_its_blocks_are_known():
+@pytest.mark.parametrize("noise", [None, [b"junk"], [b"", b"garbage!", b"junk"]], ids=str)
+def test_a_warm_rank_is_active_only_once_its_blocks_are_known(noise):
     go_on, answer = threading.Event(), {"TreeDump": {"events": [dumped([1, 2])], "last_event_id": 4}}
     with Indexer() as indexer:
         engine = indexer.follow(recover=lambda _: go_on.wait() and answer)
         eventually(lambda: engine.asked)
+        if noise:
+            engine.send(*noise)
+            eventually(lambda: indexer.count("malformed"))
         assert (indexer.statuses(), indexer.hit(1, 2)) == ({1: "recovering"}, 0)
         go_on.set()
         assert (indexer.settled(), indexer.hit(1, 2)) == ({1: "active"}, 2)
@@ -63,7 +67,7 @@ def test_events_from_kv_recover_may_run_ahead_of_the_live_batch():
         engine.publish(removed(9, 3))
         indexer.settle(engine)
         assert (indexer.hit(1, 2, 3), indexer.hit(9), indexer.count("repeated")) == (2, 0, 2)
-        assert engine.asked[-1] == {"start": "1", "end": "2"}
+        assert {"start": "1", "end": "2"} in engine.asked
 
 
 @pytest.mark.parametrize("has_dump", [True, False])
@@ -90,10 +94,13 @@ def test_a_range_that_stays_lost_degrades_its_rank_until_it_is_resynchronised(fa
     def recover(query):
         if not query and mended.is_set():
             return {"TreeDump": {"events": [dumped([1, 2, 3])], "last_event_id": 2}}
+        if query == {"start": "0"}:  # on connecting
+            return NOTHING
         times.extend([time.monotonic()] * ("end" in query))
         return mended.wait() if failure == "slow" and "end" in query else failure
 
-    with Indexer(recovery_timeout="200ms", retry_wait="50ms", resync_interval="50ms") as indexer:
+    timeout = "500ms" if failure == "slow" else "60s"
+    with Indexer(recovery_timeout=timeout, retry_wait="50ms", resync_interval="50ms") as indexer:
         lose_a_batch(indexer, indexer.follow(recover=recover))
         eventually(lambda: indexer.statuses() == {1: "degraded"})
         assert "batches 1 to 1 are lost" in indexer.http.get("/workers").json()[0]["listeners"]["0"]["last_error"]

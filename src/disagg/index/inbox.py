@@ -32,6 +32,10 @@ class Inbox:
             self.close = stack.pop_all().close
         self._drain()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._items
+
     async def wait(self) -> None:
         await self._filled.wait()
 

@@ -61,7 +61,7 @@ class Subscription:
         self._can_recover = bool(endpoints.replay or endpoints.recover)
         self._inbox, self._warned_at = Inbox(endpoints), dict[str, float]()
         self.replicas = {rank: Replica(index, self._note, bit)}
-        self._expected, self._in_doubt = 0, False
+        self._expected, self._in_doubt, self._has_connected = 0, False, False
         self._is_recovering = self._can_recover  # until it is known what the publisher already holds
         self._first_digest: int | None = None
         self._last_digest: int | None = None
@@ -93,6 +93,8 @@ class Subscription:
             await self._give_way()
 
     async def _step(self) -> None:
+        if self._is_recovering and self._has_connected and self._inbox.is_empty:
+            return await self._catch_up()
         try:
             async with asyncio.timeout(None if self._retry_at == math.inf else self._retry_at - time.monotonic()):
                 await self._inbox.wait()
@@ -102,16 +104,13 @@ class Subscription:
         if is_due:
             await self._resynchronise()
         elif (frames := self._inbox.take()) is None:
-            await self._on_connected()
+            self._in_doubt, self._is_recovering, self._has_connected = self._expected > 0, self._can_recover, True
         elif batch := read_frames(frames):
             await self._on_live(*batch)
+        return None
 
-    async def _on_connected(self) -> None:
+    async def _catch_up(self) -> None:
         """An idle publisher says nothing of what it holds, so it is asked, unless a live batch comes first."""
-        self._in_doubt = self._expected > 0
-        if not self._can_recover:
-            return
-        self._is_recovering = True
         fetching, waiting = asyncio.create_task(self._try_to_fetch(None)), asyncio.create_task(self._inbox.wait())
         try:
             await asyncio.wait([fetching, waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -120,7 +119,7 @@ class Subscription:
         except DisaggError as error:
             self._degrade(f"it did not say what it holds: {error}")
         finally:
-            self._is_recovering = not fetching.done()  # then the live batch shows what is missing
+            self._is_recovering = not fetching.done()  # a sound batch shows what is missing; after noise, ask again
             fetching.cancel()
             waiting.cancel()
 
