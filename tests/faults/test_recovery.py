@@ -1,5 +1,6 @@
 """Workers and the coordinator come and go. Every answer still equals generate(), and nothing stays in use."""
 
+import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,14 @@ from support.waiting import eventually
 
 from disagg import ConfigError
 from disagg.addresses import bind
+from disagg.config.schema import Config
+from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
 from disagg.v1 import contract_pb2, coordinator_pb2, worker_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.worker_pb2_grpc import DecodeStub, PrefillStub
+from disagg.worker.engine import Engine
+from disagg.worker.server import serve_worker
 
 PROMPT, COLD = prompt_of(65), {"prefix_cache": False}
 
@@ -140,24 +145,36 @@ def test_a_ticket_for_a_worker_that_has_restarted_on_its_port_is_stale(llama):
         assert cluster.is_idle()
 
 
-def test_a_request_waits_for_a_decode_worker_to_come_back_but_not_for_ever(llama):
-    with LocalCluster(llama, recovery={"resume_timeout": "2s"}) as cluster:
-        for comes_back in (True, False):
-            with held_at_step(cluster.pool("decode"), 3) as held:
-                response, stopping = cluster.submit(PROMPT), kill(cluster, held)
-                if comes_back:
-                    cluster.add_worker("decode", "decode-1")
-                response = response.result()
-            stopping.result()
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_request_waits_for_a_decode_worker_to_come_back_but_not_for_ever(llama, comes_back):
+    with LocalCluster(llama, recovery={"resume_timeout": "60s" if comes_back else "500ms"}) as cluster:
+        with held_at_step(cluster.pool("decode"), 3) as held:
+            response, stopping = cluster.submit(PROMPT), kill(cluster, held)
             if comes_back:
-                assert assert_as_generate(llama, PROMPT, response)["decode_worker"] == "decode-1"
+                cluster.add_worker("decode", "decode-1")
+            response = response.result()
+        stopping.result()
+    if comes_back:
+        assert assert_as_generate(llama, PROMPT, response)["decode_worker"] == "decode-1"
+    else:
         assert response.status_code == 503
         assert "was lost, and no other took over" in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("port", ["address", "events"])
+def test_a_worker_that_cannot_have_its_port_closes_its_engine(llama, port):
+    with bind("127.0.0.1:0", "busy") as busy:
+        taken = {"address": f"127.0.0.1:{busy.getsockname()[1]}", "events": {"replay_port": busy.getsockname()[1]}}
+        engine = Engine(Config(model={"name": str(llama)}, decode={"cache_size": "4MiB", port: taken[port]}), "decode")
+        with pytest.raises(ConfigError, match=f"decode.{port}.*already in use"):
+            asyncio.run(serve_worker(engine, "decode"))
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(split_address(engine.agent.address))
+
+
 def test_a_forwarded_worker_serves_and_is_given_up_when_it_freezes(llama):
     with (
-        LocalCluster(llama, transfer={"stall_timeout": "2s"}) as cluster,
+        LocalCluster(llama, decode=COLD, transfer={"stall_timeout": "2s"}) as cluster,
         Forwarder(address := free_address()) as forwarder,
     ):
         cluster.add_worker("decode", "decode-far", address=address, advertise=forwarder.address)

@@ -21,6 +21,16 @@ log = logging.getLogger(__name__)
 
 async def serve_worker(engine: Engine, role: Role, name: str | None = None, leave: asyncio.Event | None = None) -> None:
     """Takes `engine` over, and closes it at the end. It drains once `leave` is set."""
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(asyncio.to_thread, engine.close)
+        publisher = Publisher(engine.config.pool(role), role, secret_for(engine.config.security))
+        stack.callback(publisher.close)  # what is published after that is dropped
+        await _serve(engine, publisher, role, name, leave)
+
+
+async def _serve(
+    engine: Engine, publisher: Publisher, role: Role, name: str | None, leave: asyncio.Event | None
+) -> None:
     config, pool, network = engine.config, engine.config.pool(role), rpc.Network.of(engine.config)
     server, incarnation = network.async_server(), secrets.token_hex(8)
     peer = pb.Peer(
@@ -30,7 +40,6 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None, leav
         transfer_addresses=engine.ranks.addresses,
     )
     worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint, pool.capacity)
-    publisher = Publisher(pool, role, secret_for(config.security))
     worker.events.CopyFrom(describe_events(publisher.endpoints, pool.block_size))
     engine.cache.watcher = Journal(engine.layout, pool.block_size, publisher.publish)
     membership: Membership = Membership(worker, config.coordinator.address, network, lambda: service.load())
@@ -55,5 +64,3 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None, leav
             task.cancel()
         await server.stop(None)  # at once, so that callers go elsewhere even if a step takes long to end
         await asyncio.wait(tasks)
-        await asyncio.to_thread(engine.close)
-        publisher.close()
