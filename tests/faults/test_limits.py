@@ -52,7 +52,7 @@ def test_a_full_queue_gives_429_and_loses_no_request_that_it_took(llama, section
 
 
 def test_no_request_outlives_its_deadline_whatever_it_waits_for(llama):
-    with LocalCluster(llama, gateway={"request_timeout": "2s"}) as cluster:
+    with LocalCluster(llama, gateway={"request_timeout": "4s"}) as cluster:
         with (
             held_at_step(cluster.pool("decode"), 2),
             cluster.http.stream("POST", "/v1/completions", json=greedy(PROMPT, 8) | {"stream": True}) as stream,

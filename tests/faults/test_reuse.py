@@ -31,9 +31,13 @@ def cluster(one_place, kimi):
 
 def test_blocks_wait_for_the_fence_while_a_cancelled_handoffs_chunk_is_late(cluster, kimi, monkeypatch):
     agent = cluster.engines["decode-0"].agent
-    with deferred(Channel, "cancel") as cancels, deferred(Channel, "end"), deferred(Channel, "advance") as chunks:
+    with (
+        deferred(Channel, "cancel") as cancels,
+        deferred(Channel, "end") as ends,
+        deferred(Channel, "advance") as chunks,
+    ):
         with cluster.hanging_up(X, cache_salt="late"):
-            eventually(lambda: chunks)
+            eventually(lambda: chunks or ends)  # if prefill outruns validation, only the end is left to be late
         eventually(lambda: cancels)
         waiting = cluster.submit(Y)
         eventually(lambda: cluster.worker("decode-0")["requests"] == 2)

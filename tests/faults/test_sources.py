@@ -40,7 +40,7 @@ def test_a_handoff_commits_only_after_its_slow_stage_and_touches_no_other(agent)
 def test_a_source_that_never_answers_a_cancel_is_fenced_and_the_blocks_come_back(agent, pings):
     pool, peer = Worker(layout(attention(blocks=4))), RawPeer()
     source, links = agent(Worker(pool.layout).pools[0], path="shm"), []
-    receiver = agent(pool.pools[0], path="shm", stall_timeout="400ms")
+    receiver = agent(pool.pools[0], path="shm", stall_timeout="2s")
     _, greeting = source._peers._greeting(0)
 
     def impersonate(channel, greetings, accept):

@@ -1,5 +1,7 @@
 """Real workers' events, and the routing that follows them."""
 
+import asyncio
+import contextlib
 import os
 import signal
 
@@ -35,6 +37,24 @@ def await_index(cluster):
     cluster.await_state("decode-0", "ready")  # a pair that has yet to pass its probe gets no request
 
 
+@contextlib.contextmanager
+def once_heard_of(tokens):
+    """Events travel apart from replies. So look-ups repeat until a prefill and a decode worker both have that many."""
+    look_up = hints.Hints.look_up
+
+    async def patiently(self, request):
+        async with asyncio.timeout(4):
+            while True:
+                hits = await look_up(self, request)
+                if sum(match.ranks.bit_count() for match in hits.usable if match.tokens >= tokens) >= 2:
+                    return hits
+                await asyncio.sleep(0.01)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hints.Hints, "look_up", patiently)
+        yield
+
+
 def assert_goes_back(cluster, prompt, first):
     """Prompts that share two chunks with an earlier one keep to its workers."""
     reports = [cluster.complete(prompt[:48] + prompt_of(20, os.urandom(4)), 1).json()["disagg"] for _ in range(3)]
@@ -54,7 +74,8 @@ def test_a_prefix_draws_its_requests_and_ties_spread(cluster, kimi):
 
 def test_decode_computes_a_short_uncached_tail_itself_if_it_has_the_state(cluster, kimi):
     first = cluster.complete(prompt := prompt_of(65, 3), 1).json()["disagg"]
-    report = assert_as_generate(kimi, longer := prompt + [1] * 7, cluster.complete(longer))
+    with once_heard_of(64):
+        report = assert_as_generate(kimi, longer := prompt + [1] * 7, cluster.complete(longer))
     assert (report["handoff_id"], report["decode_worker"], report["recomputed_tokens"]) == (
         None,
         first["decode_worker"],
@@ -109,8 +130,9 @@ def test_evictions_reach_the_index(llama):
         for prompt in (prompts := [prompt_of(49, seed) for seed in range(worker["blocks_total"])]):
             cluster.complete(prompt, 1)
         held = cluster.worker("prefill-0")["blocks_cached"]
+        eventually(lambda: indexer.scores(prompts[-1]) == {"1": {"0": 48}})
         eventually(lambda: sum(indexer.scores(prompt).get("1", {}).get("0", 0) for prompt in prompts) == 16 * held)
-        assert (indexer.scores(prompts[0]), indexer.scores(prompts[-1])) == ({}, {"1": {"0": 48}})
+        assert indexer.scores(prompts[0]) == {}
 
 
 def test_our_publisher_relays_an_engine_and_answers_kv_recover_as_specified(monkeypatch):

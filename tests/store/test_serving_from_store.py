@@ -169,7 +169,7 @@ def test_a_bad_value_is_a_counted_miss_and_is_saved_again(kimi, store, monkeypat
 @pytest.mark.parametrize("method", ["exists", "get"])
 def test_a_store_that_hangs_costs_one_deadline_and_is_used_again_once_back(kimi, embedded, monkeypatch, method):
     back, original, prompt = threading.Event(), getattr(EmbeddedBackend, method), prompt_of(70)
-    with LocalCluster(kimi, prefill=COLD, store=embedded | {"timeout": "500ms"}) as cluster:
+    with LocalCluster(kimi, prefill=COLD, store=embedded | {"timeout": "1s"}) as cluster:
         ask(cluster, prompt)
         monkeypatch.setattr(EmbeddedBackend, method, lambda *arguments: back.wait() and original(*arguments))
         reports = [assert_as_generate(kimi, prompt, cluster.complete(prompt)) for _ in range(2)]

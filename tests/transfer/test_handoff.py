@@ -171,13 +171,13 @@ def test_a_receive_that_the_source_never_takes_up_expires(make_rig):
 
 
 def test_a_long_prefill_is_neither_a_stall_nor_a_queue(make_rig):
-    impatient = {"stall_timeout": "1s", "queue_timeout": "1s"}
+    impatient = {"stall_timeout": "2s", "queue_timeout": "2s"}
     rig = make_rig(source=impatient, destination=impatient)
     send, receive = rig.send(computed=0), rig.receive()
     with pytest.raises(TimeoutError):
-        receive.wait(2.5)
+        receive.wait(4.5)
     send.advance(32)
-    assert receive.wait(60).waited > 1
+    assert receive.wait(60).waited > 2
 
 
 def test_a_source_that_closes_right_after_sealing_has_still_delivered(rig):

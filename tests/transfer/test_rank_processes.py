@@ -48,6 +48,7 @@ def run_rank(pipe, layout, rank, shard):
             send.advance(TICKET.cut)
         receipt = (send if shard else agent.receive(TICKET, piece, pipe.recv())).wait(60)
         pipe.send((receipt, {key: tensor[places[key[0]]].numpy() for key, tensor in tensors.items()}))
+        pipe.recv()  # a source that is done may yet be dialled by a late rank
 
 
 def views(cache):
@@ -100,6 +101,8 @@ def test_the_model_decodes_the_same_from_the_shards_that_arrive(kimi, source, de
     for pipe in pipes[source.ranks :]:
         pipe.send(addresses[: source.ranks])
     results = [pipe.recv() for pipe in pipes]
+    for pipe in pipes:
+        pipe.send("leave")
     for process in processes:
         process.join()
 

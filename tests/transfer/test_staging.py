@@ -57,7 +57,7 @@ def test_a_ring_of_two_messages_drains_handoffs_both_ways_while_others_wait_for_
         handoff.wait(60)
     for tensor in (tensor for side in sides for tensor in side.all_tensors()):
         assert tensor[:, 15:30].equal(tensor[:, :15])
-    assert [len(ring._free) for side in agents for ring in rings(side).values()] == [1] * 4
+    eventually(lambda: [len(ring._free) for side in agents for ring in rings(side).values()] == [1] * 4)
 
 
 def test_a_message_within_one_run_is_sent_from_the_pool_itself(agent, monkeypatch):
