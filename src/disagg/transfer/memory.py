@@ -89,7 +89,7 @@ class Memory:
         ranges = self._byte_ranges(group.name, np.unique([0, min(1, group.blocks - 1), group.blocks - 1]))
         if _first_overlap(ranges) is not None:
             raise ConfigError(f"the tensors of {group.name} overlap in memory; is one given twice, or expanded?")
-        return ranges.min(), ranges.max()
+        return int(ranges.min()), int(ranges.max())
 
 
 def _memory_order(view: View) -> list[str]:
