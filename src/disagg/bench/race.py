@@ -75,8 +75,9 @@ def race(
             entries["ucxx"] = Entry(pair, "ucxx")
         if peers and nixl_peer.installed():
             entries |= _best_nixl(workload, transfer, entries["disagg"].moves[0]["transport"], stack, say)
-        if peers and not {"ucxx", "NIXL"} <= entries.keys() and on_host:
-            say("NIXL or ucxx is not installed, and is left out; the `bench` extra has both")
+        for name, extra in (("NIXL", "bench"), ("ucxx", "ucxx")) if peers and on_host else ():
+            if name not in entries:
+                say(f"{name} is not installed, and is left out; the `{extra}` extra has it")
 
         say(f"timing {', '.join(entries)}")
         for entry in entries.values():
