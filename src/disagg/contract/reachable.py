@@ -73,9 +73,13 @@ def longest_hit(groups: Sequence[Reach], limit: int, present: Callable[[int, int
     A window or state group that can serve one length may not serve a shorter one, so this is not the least of the
     groups' own hits. A missing block rules out every length past its start, and the search goes on from there.
     """
+    return longest_within(groups, last_boundary(groups, limit), alignment(groups), present)
+
+
+def last_boundary(groups: Sequence[Reach], limit: int) -> int:
+    """The longest hit that `limit` tokens allow, if every block is there."""
     step = alignment(groups)
-    length = max(0, limit - max((group.extra * group.block_size for group in groups), default=0)) // step * step
-    return longest_within(groups, length, step, present)
+    return max(0, limit - max((group.extra * group.block_size for group in groups), default=0)) // step * step
 
 
 def longest_within(groups: Sequence[Reach], length: int, step: int, present: Callable[[int, int], bool]) -> int:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from disagg.contract.reachable import Reach, alignment, longest_within
+from disagg.contract.reachable import Reach, alignment, last_boundary, longest_within
 from disagg.store.keys import Names
 
 
@@ -44,7 +44,7 @@ def look_up(
             found[g] = list(map(min, found[g], present)) if g in found else present
         return found
 
-    full = max(0, limit - max(reach.extra * reach.block_size for reach in reaches)) // step * step
+    full = last_boundary(reaches, limit)
     for g, present in ask({g: reach.needed(full) for g, reach in enumerate(reaches) if reach.tail is None}).items():
         if False in present:
             full = min(full, max(0, present.index(False) - reaches[g].extra) * reaches[g].block_size // step * step)
