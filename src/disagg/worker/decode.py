@@ -143,9 +143,7 @@ class DecodeService(service.DecodeServicer):
         prefill, ticket = request.pairing.prefill, wire.decode_ticket(request.pairing.ticket)
         report.handoff_id, report.prefill_worker = ticket.handoff_id, prefill.id
         engine, table, skip = self._engine, generation.table, generation.table.reused
-        piece = Slice.of(
-            engine.layout, request.tokens, table.blocks, cut=ticket.cut, skip=skip, salt=request.cache_salt
-        )
+        piece = Slice.of(engine.layout, request.tokens, table.blocks, cut=ticket.cut, skip=skip, salt=table.salt)
         receive = Joint(engine.ranks, commands.Receive(ticket, piece, list(prefill.transfer_addresses)))
         call = asyncio.create_task(self._call_prefill(request, skip))
         try:
