@@ -1,6 +1,5 @@
 """Real clusters of real processes."""
 
-import contextlib
 import json
 import os
 import signal
@@ -12,7 +11,7 @@ import httpx
 import pytest
 import transformers
 from support.commands import ROOT, is_running, run, started, up, write_config
-from support.local import free_address, greedy
+from support.local import free_address, greedy, is_healthy
 from support.oracle import SMOL, assert_as_generate, prompt_of
 from support.waiting import eventually
 
@@ -23,11 +22,6 @@ LENGTHS = (2, 3, 15, 16, 17, 18, 31, 32, 33, 34, 41, 48, 49, 50, 64, 65)
 
 def post(url, prompt):
     return httpx.post(f"{url}/v1/completions", json=greedy(prompt, 8), timeout=240, trust_env=False)
-
-
-def is_healthy(gateway):
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(f"http://{gateway}/health", trust_env=False).is_success
 
 
 def assert_the_dead_are_restarted(launcher, url, model):
@@ -104,7 +98,8 @@ def test_each_process_starts_alone_and_in_any_order(kimi, tmp_path):
         started("coordinator", config, "--address", coordinator),
     ):
         eventually(lambda: run("status", *join).stdout.count("ready") == 2, 120)
-        eventually(lambda: is_healthy(gateway))
+        with httpx.Client(base_url=f"http://{gateway}", trust_env=False) as http:
+            eventually(lambda: is_healthy(http))
         assert "[bold]mine" in run("status", *join).stdout
         report = assert_as_generate(kimi, prompt_of(20), post(f"http://{gateway}", prompt_of(20)))
         assert (report["decode_worker"], report["transport"]) == ("[bold]mine", "shm")

@@ -12,7 +12,7 @@ import urllib.parse
 import httpx
 import msgspec
 import zmq
-from support.local import free_address
+from support.local import free_address, is_healthy
 from support.waiting import eventually
 
 from disagg.config.schema import Config
@@ -157,14 +157,10 @@ class Indexer:
             with contextlib.suppress(asyncio.CancelledError):
                 await serve_indexer(self._config)
 
-        def is_up():
-            with contextlib.suppress(httpx.TransportError):
-                return self.http.get("/health").is_success
-
         self._task = self._loop.create_task(serve())
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=(self._task,), daemon=True)
         self._thread.start()
-        eventually(is_up)
+        eventually(lambda: is_healthy(self.http))
         return self
 
     def __exit__(self, *_):

@@ -31,6 +31,13 @@ def free_address(host="127.0.0.1"):
     return held.enter_context(reserve(f"{host}:0", "address"))
 
 
+def is_healthy(http):
+    try:
+        return http.get("/health").status_code == 200
+    except httpx.TransportError:
+        return False
+
+
 class LocalCluster:
     def __init__(self, model, /, **sections):
         defaults = {
@@ -113,10 +120,7 @@ class LocalCluster:
         for task in self._tasks.values():
             if task.done():
                 task.result()
-        try:
-            return self.http.get("/health").status_code == 200
-        except httpx.TransportError:
-            return False
+        return is_healthy(self.http)
 
     def status(self):
         return self.http.get("/status").json()
