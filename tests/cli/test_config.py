@@ -105,3 +105,20 @@ def test_shipped_configs_load_and_survive_the_trip_to_a_child(path):
     loaded = load_config(path)
     assert path.read_text().startswith("# ")
     assert Loaded.model_validate_json(loaded.model_dump_json()) == loaded
+
+
+@pytest.mark.parametrize(
+    ("text", "trusted"),
+    [
+        ("", False),
+        ("model: {trust_remote_code: true}", True),
+        ("prefill: {engine: vllm, vllm_args: --trust-remote-code}", True),
+        ("decode: {engine: vllm, vllm_args: [--seed, 1, --trust_remote_code]}", True),
+        ("decode: {engine: vllm, vllm_args: --trust-remote-code --no-trust-remote-code}", False),
+        ("decode: {engine: reference, vllm_args: --trust-remote-code}", False),
+    ],
+)
+def test_a_models_code_is_trusted_only_where_the_file_says_so(tmp_path, text, trusted):
+    path = tmp_path / "config.yaml"
+    path.write_text(text)
+    assert load_config(path).config.trusts_remote_code is trusted

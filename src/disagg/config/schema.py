@@ -57,6 +57,8 @@ class ModelConfig(Section):
     """A branch, tag or commit on the hub."""
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
     """Of the weights and the KV cache."""
+    trust_remote_code: bool = False
+    """Whether the gateway and the engines may run the Python code that comes with the model."""
 
 
 class CoordinatorConfig(Section):
@@ -130,6 +132,13 @@ class PoolConfig(Section):
         ranks = range(worker * self.tensor_parallel, (worker + 1) * self.tensor_parallel)
         devices, nics = zip(*map(self.placement, ranks), strict=True)
         return devices, tuple(filter(None, nics))
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        """Whether `vllm_args` tell vLLM to. As there, the last word on it counts."""
+        flags = [argument.replace("_", "-") for argument in self.vllm_args]
+        choices = [flag for flag in flags if flag in ("--trust-remote-code", "--no-trust-remote-code")]
+        return self.engine == "vllm" and choices[-1:] == ["--trust-remote-code"]
 
     @property
     def capacity(self) -> int:
@@ -345,3 +354,7 @@ class Config(Section):
 
     def pool(self, role: Role) -> PoolConfig:
         return self.prefill if role == "prefill" else self.decode
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return self.model.trust_remote_code or self.prefill.trusts_remote_code or self.decode.trusts_remote_code
