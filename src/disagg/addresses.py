@@ -37,6 +37,14 @@ def reserve(address: str, key: str) -> Iterator[str]:
         yield join_address(place[0], holder.getsockname()[1])
 
 
+def numeric(address: str, key: str) -> str:
+    """`address` with its host as the IP address that `bind` would take."""
+    with _explained(address, key):
+        family, (host, port) = _resolve(address)
+        found = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
+    return join_address(str(found[0][4][0]), port)
+
+
 def _resolve(address: str) -> tuple[socket.AddressFamily, tuple[str, int]]:
     """A name that has both kinds of address gets IPv4."""
     place = split_address(address)
@@ -77,6 +85,8 @@ def is_loopback(address: str) -> bool:
 
 def check_exposure(address: str, key: str, security: SecurityConfig, guard: tuple[str, object] | None = None) -> None:
     """Refuse a port that other machines could use freely. `guard` is the setting that protects it, and its value."""
+    with _explained(address, key):
+        split_address(address)
     remedy, is_guarded = guard or ("security.token or mutual TLS", security.authenticates)
     if not (is_guarded or security.allow_unauthenticated or is_loopback(address)):
         problem = f"{address} would be open to other machines, with no authentication."

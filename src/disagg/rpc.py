@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from disagg.addresses import bind, reachable
+from disagg.addresses import bind, check_exposure, is_loopback, numeric, reachable
 from disagg.config.schema import Config, SecurityConfig, TlsConfig
 from disagg.config.values import host_of, join_address
 from disagg.errors import SettingError
@@ -26,6 +26,7 @@ class Network:
     """A peer that does not answer a ping within about `patience` seconds is given up, with all its calls."""
 
     def __init__(self, security: SecurityConfig, patience: float) -> None:
+        self._security = security
         self._token = security.secret and f"Bearer {security.secret}"
         self._credentials = security.tls and _credentials(security.tls)
         self._name = [("grpc.ssl_target_name_override", tls.name)] if (tls := security.tls) and tls.name else []
@@ -63,14 +64,27 @@ class Network:
     def async_server(self) -> grpc.aio.Server:
         return grpc.aio.server(options=self._options, interceptors=[_AsyncGuard(self._token)] if self._token else [])
 
+    @property
+    def may_leave_loopback(self) -> bool:
+        """Whether the security settings let this process listen where other machines can reach it."""
+        return self._security.authenticates or self._security.allow_unauthenticated
+
+    def check_address(self, address: str, key: str) -> None:
+        """Raise a SettingError about `key` unless a server may listen on `address`, and can."""
+        check_exposure(address, key, self._security)
+        bind(address, key).close()  # gRPC itself does not say why it failed
+
     def listen(
         self, server: grpc.Server | grpc.aio.Server, address: str, key: str, advertise: str | None = None
     ) -> str:
         """Bind a server, and return the address at which others can reach it."""
-        bind(address, key).close()  # gRPC itself does not say why it failed
+        self.check_address(address, key)
+        target = address
+        if is_loopback(address):
+            target = numeric(address, key)  # gRPC's own resolver may disagree: it reads 0177.0.0.1 as 177.0.0.1
         try:
             credentials = self._credentials
-            port = server.add_secure_port(address, credentials[0]) if credentials else server.add_insecure_port(address)
+            port = server.add_secure_port(target, credentials[0]) if credentials else server.add_insecure_port(target)
         except RuntimeError:
             raise SettingError(key, f"cannot listen on {address}. Choose another address or port.") from None
         return reachable(join_address(host_of(address), port), advertise)

@@ -1,7 +1,6 @@
 """The object through which one rank of an engine sends and receives handoffs."""
 
 import atexit
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +8,6 @@ from concurrent.futures import Future
 from typing import Self
 
 from disagg import rpc, wire
-from disagg.addresses import is_loopback
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.config.values import split_address
 from disagg.contract.slices import Slice, Ticket
@@ -23,8 +21,6 @@ from disagg.transfer.receive import Claims, Receive
 from disagg.transfer.send import Pin, Send
 from disagg.v1.transfer_pb2 import Open
 
-log = logging.getLogger(__name__)
-
 
 class Agent:
     """Moves handoffs to and from `pool`. It is thread-safe, and neither `send` nor `receive` waits for the peer.
@@ -32,7 +28,8 @@ class Agent:
     It listens on `address`; give destinations `agent.address`, which has the port that was chosen. On a loopback
     address UCX keeps to loopback too, unless given a `nic`. `advertise` is the host, with or without a port, at which
     others reach it if that differs. Both sides validate every handoff, and a source asks `control` as well.
-    `security` says who may connect; both sides need the same.
+    `security` says who may connect; both sides need the same. Listening beyond loopback, through `address` or `nic`,
+    raises ConfigError unless it has a token, mutual TLS or `allow_unauthenticated`.
 
     With a pool on a GPU, `send`, `Send.advance` and `receive` take effect after the work that is queued on the calling
     thread's current stream. Once a handoff is done, its blocks may be used on any stream.
@@ -56,11 +53,10 @@ class Agent:
         self._offers = Offers(self._lock, control, clock, _on_a_thread)
         self._receives: set[Receive] = set()
         self._claims = Claims(pool.layout)
-        security = security or SecurityConfig()
-        network, where = rpc.Network(security, self._config.stall_timeout), (address, advertise, nic)
-        self._peers = Peers(self._memory, self._config, network, *where, self._lock, self._offers.accept)
-        if not (security.authenticates or security.allow_unauthenticated or is_loopback(address)):
-            log.warning("the agent at %s is open to other machines, with no token or mutual TLS", self.address)
+        network = rpc.Network(security or SecurityConfig(), self._config.stall_timeout)
+        self._peers = Peers(
+            self._memory, self._config, network, address, advertise, nic, self._lock, self._offers.accept
+        )
         self._timer = threading.Thread(target=self._keep_time, name="disagg-timer", daemon=True)
         self._timer.start()
         atexit.register(self.close)  # the data loop must stop before the tensors go

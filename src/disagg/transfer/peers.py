@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import grpc
 
 from disagg import rpc, wire
-from disagg.addresses import bind, is_loopback
+from disagg.addresses import is_loopback
 from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError
 from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
@@ -44,8 +44,14 @@ class Peers(service.TransferServicer):
         self._closed = False
         self._stale_before = 0  # on links that have closed
 
-        bind(address, "address").close()
-        self._fabric = Fabric(config, loopback=is_loopback(address), device=memory.device, nic=nic)
+        network.check_address(address, "address")  # before UCX opens ports of its own
+        self._fabric = Fabric(
+            config,
+            loopback=is_loopback(address),
+            device=memory.device,
+            nic=nic,
+            may_leave_loopback=network.may_leave_loopback,
+        )
         self._greeters = ThreadPoolExecutor(MAX_DIALS + 4, "disagg-greet")  # each probe holds one
         self._server = network.server(self._greeters)
         service.add_TransferServicer_to_server(self, self._server)

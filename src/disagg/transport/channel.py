@@ -1,8 +1,10 @@
 """Streams of pool memory to and from one peer. native/channel.c has the protocol and its guarantees."""
 
 import enum
+import functools
 import itertools
 import logging
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,6 +48,15 @@ class Context:
 
     loop: Any
     handle: Any
+
+    @functools.cached_property
+    def resources(self) -> list[tuple[str, str]]:
+        """The (transport, device) pairs that each of its workers opens, such as ("tcp", "lo")."""
+        return re.findall(r"resource \d+ .* (\S+)/(\S+)", self.loop.describe(self.handle))
+
+    @property
+    def transports(self) -> set[str]:
+        return {transport for transport, _ in self.resources}
 
 
 class Staging(enum.IntEnum):

@@ -60,18 +60,24 @@ def check_nics(nics: str, key: str = "nic") -> None:
 class Fabric:
     """Makes channels. Raises SettingError unless the path is "auto" or a trial connection really takes it."""
 
-    def __init__(self, config: TransferConfig, *, loopback: bool, device: str = "cpu", nic: str | None = None) -> None:
-        path, self._gpu = config.path, -1 if (index := gpu_index(device)) is None else index
+    def __init__(
+        self,
+        config: TransferConfig,
+        *,
+        loopback: bool,
+        device: str = "cpu",
+        nic: str | None = None,
+        may_leave_loopback: bool = True,
+    ) -> None:
+        """`loopback` keeps UCX there unless it is told otherwise, which is refused without `may_leave_loopback`."""
+        path = config.path
+        index = gpu_index(device)
+        self._gpu = -1 if index is None else index
         if path == "cuda_ipc" and device == "cpu":
             raise _unavailable(path, "it needs pools in GPU memory, and this one is in host memory")
-        settings = dict(UCX_SETTINGS)
-        if path != "auto":
-            settings["TLS"] = _TRANSPORTS[path] + ",cuda_copy" * (device != "cpu")
         if nic:
             check_nics(nic)
-        if nic or (loopback and path in ("auto", "tcp")):
-            settings["NET_DEVICES"] = nic or "lo"  # UCX would otherwise listen on every interface
-        settings = {k: v for k, v in (settings | config.ucx).items() if f"UCX_{k}" not in os.environ}
+        settings = _settings(config, loopback, device, nic)
         library.load(config.ucx_library)
         loop = library.loop(config.backend)
         if device != "cpu" and not library.is_native(loop):
@@ -80,14 +86,19 @@ class Fabric:
             )
         try:
             self._context = Context(loop, loop.create_context(settings))
-            found = self._probe()
         except ValueError as error:
             raise SettingError("transfer.ucx", str(error)) from None
+        except OSError as error:
+            raise _unavailable(path, f"UCX says: {error}") from None
+        if not may_leave_loopback:
+            _check_loopback(self._context, config, nic)  # a context listens nowhere until it has a worker
+        try:
+            found = self._probe()
         except (OSError, PeerLostError) as error:
             raise _unavailable(path, f"UCX says: {error}") from None
         if path not in ("auto", "cuda_ipc", found):  # cuda_ipc is between processes, so each link checks it
             raise _unavailable(path, f"UCX would use {found}")
-        if device != "cpu" and "cuda_copy/" not in loop.describe(self._context.handle):
+        if device != "cpu" and "cuda_copy" not in self._context.transports:
             problem = f"the UCX from the {library.load()} cannot read GPU memory, as it has no cuda_copy transport"
             raise SettingError(
                 "transfer.ucx_library", f"{problem}. Use wheel or one built with CUDA, and check UCX_TLS."
@@ -129,6 +140,41 @@ class _Probe(Listener):
 
     def on_closed(self, reason: str) -> None:
         self.outcomes.put(PeerLostError(reason))
+
+
+def _settings(config: TransferConfig, loopback: bool, device: str, nic: str | None) -> dict[str, str]:
+    settings = dict(UCX_SETTINGS)
+    if config.path != "auto":
+        settings["TLS"] = _TRANSPORTS[config.path]
+        if device != "cpu":
+            settings["TLS"] += ",cuda_copy"
+    may_use_tcp = config.path in ("auto", "tcp") or "TLS" in config.ucx or "UCX_TLS" in os.environ
+    if nic:
+        settings["NET_DEVICES"] = nic
+    elif loopback and may_use_tcp and config.path != "rdma":
+        settings["NET_DEVICES"] = "lo"  # UCX would otherwise listen on every interface
+    settings.update(config.ucx)
+    return {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
+
+
+def _check_loopback(context: Context, config: TransferConfig, nic: str | None) -> None:
+    """Each worker listens on a TCP port of every device that its context has."""
+    exposed = [device for transport, device in context.resources if transport == "tcp" and device != "lo"]
+    if not exposed:
+        return
+    key = "transfer.ucx"
+    if "UCX_NET_DEVICES" in os.environ:
+        change = "Unset UCX_NET_DEVICES in the environment"
+    elif "NET_DEVICES" in config.ucx:
+        change = "Leave out NET_DEVICES"
+    elif nic:
+        key = "nic"
+        change = "Leave it out"
+    else:
+        change = "Leave tcp out of UCX_TLS"
+    problem = f"UCX's ports on {', '.join(exposed)} would be open to other machines, with no authentication."
+    remedy = f"{change}, or set security.token or mutual TLS, or else security.allow_unauthenticated: true."
+    raise SettingError(key, f"{problem} {remedy}")
 
 
 def _unavailable(path: str, why: str) -> SettingError:
