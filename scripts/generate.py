@@ -73,8 +73,19 @@ def write_json_schema(root):
                 key.pop("default", None)
             if key.get("type") == "array":
                 key |= {"type": ["array", "string"], "items": {"type": ["string", "number"]}}
+            allow_reference(key)
     schema |= {"$schema": "https://json-schema.org/draft/2020-12/schema", "patternProperties": {"^x-": {}}}
     (root / "docs/config.schema.json").write_text(json.dumps(schema, indent=1) + "\n")
+
+
+def allow_reference(key):
+    """A number, a boolean or a choice may also be written as `${NAME}`."""
+    reference = {"type": "string", "pattern": "\\$"}
+    if "anyOf" in key and not any("$ref" in option for option in key["anyOf"]):
+        key["anyOf"].append(reference)
+    elif key.get("type") in ("integer", "boolean") or "enum" in key or "const" in key:
+        rules = {name: key.pop(name) for name in list(key) if name not in ("default", "description")}
+        key["anyOf"] = [rules, reference]
 
 
 def write_state_diagram(root):

@@ -44,10 +44,7 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
             notices.print(f"Note: {loaded.describe(error)}")
 
     if as_json:
-        resolved = config.model_dump(mode="json")
-        for section, secret in (("gateway", "api_key"), ("index", "api_key"), ("security", "token")):
-            resolved[section][secret] = resolved[section][secret] and "(hidden)"
-        print_json(resolved)
+        print_json(loaded.without_secrets())
         return
     print_table(
         ("pool", "workers", "ranks", "group", "layers", "blocks or slots", "each", "longest request"),

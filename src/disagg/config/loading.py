@@ -1,42 +1,67 @@
 """Reads a config file, and remembers where each key came from so that any later error can point there."""
 
 import difflib
+import functools
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml.nodes import MappingNode, Node
 
-from disagg.config.schema import Config, Section
+from disagg.config.environment import expand
+from disagg.config.schema import SECRET_KEYS, Config, Section
+from disagg.config.values import literal_secret
 from disagg.config.yaml import anchor_holders, fold, read_file, read_yaml
-from disagg.errors import ConfigError, SettingError
+from disagg.errors import ConfigError, DisaggError, SettingError
 
 
 class Loaded(BaseModel):
     """A config with its origins. It survives JSON, so child processes report errors as their launcher would."""
 
-    config: Config = Config()
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    config: Config = Field(default=Config(), repr=False)
     file: str | None = None
     origins: dict[str, str] = {}  # dotted key: "file:line", or the flag that set it
+    secrets: dict[str, str] = Field(default={}, repr=False)  # the expanded variables that nothing may show, by name
 
-    def describe(self, error: SettingError) -> str:
-        if error.key.startswith("--"):
-            return str(error)
+    def describe(self, error: DisaggError) -> str:
+        if not isinstance(error, SettingError) or error.key.startswith("--"):
+            return self._conceal(str(error))
+        problem = self._conceal(error.problem)
         if error.key in self.origins:
-            return f"{self.origins[error.key]}: {error}"
-        return f"{self.file + ': ' if self.file else ''}{error.key} (the default): {error.problem}"
+            return f"{self.origins[error.key]}: {error.key}: {problem}"
+        return f"{self.file + ': ' if self.file else ''}{error.key} (the default): {problem}"
+
+    def without_secrets(self) -> dict[str, Any]:
+        """The config as JSON's types, to be shown."""
+        data: dict[str, Any] = _map_texts(self.config.model_dump(mode="json"), lambda _, text: self._conceal(text))
+        for key in SECRET_KEYS:
+            section, _, name = key.partition(".")
+            if data[section][name]:
+                data[section][name] = "(hidden)"
+        return data
+
+    def _conceal(self, text: str) -> str:
+        for name, value in self.secrets.items():
+            text = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", f"${{{name}}}", text)
+        return text
 
     def override(self, values: Mapping[str, object], origin: str | None = None) -> "Loaded":
-        """A copy with some dotted keys set. With no `origin`, errors about them still point where they did."""
+        """A copy with some dotted keys set. With no `origin`, errors about them still point where they did.
+
+        The values are taken as they are: nothing in them is expanded.
+        """
         data = self.config.model_dump()
         for key, value in values.items():
             section, _, name = key.partition(".")
-            data[section][name] = value
-        return _validate(data, self.file, self.origins | (dict.fromkeys(values, origin) if origin else {}))
+            data[section][name] = _as_literal(key, value)
+        origins = self.origins | (dict.fromkeys(values, origin) if origin else {})
+        return self.model_copy(update={"config": _validate(data, self.file, origins), "origins": origins})
 
 
 def load_config(path: Path | None) -> Loaded:
@@ -49,7 +74,56 @@ def load_config(path: Path | None) -> Loaded:
     origins = {key: f"{path}:{line}" for key, line in _key_lines(tree, Config)}
     if isinstance(data, dict):
         data = {key: value for key, value in data.items() if fold(key) not in holders and not str(key).startswith("x-")}
-    return _validate(_fold_keys(data, Config), str(path), origins)
+    expander = _Expander(str(path), origins)
+    data = expander.expand(_fold_keys(data, Config))
+    config = _validate(data, str(path), origins, expander.written)
+    return Loaded(config=config, file=str(path), origins=origins, secrets=expander.secrets)
+
+
+class _Expander:
+    """Expands the references to the environment in one file's values."""
+
+    def __init__(self, file: str, origins: Mapping[str, str]) -> None:
+        self._file = file
+        self._origins = origins
+        self._problems: list[str] = []
+        self.written: dict[tuple[str, str], str] = {}  # the file's text, by its key and what it became
+        self.secrets: dict[str, str] = {}
+
+    def expand(self, data: Any) -> Any:
+        expanded = _map_texts(data, self._expand_text)
+        if self._problems:
+            raise ConfigError("\n".join(self._problems))
+        return expanded
+
+    def _expand_text(self, key: str, text: str) -> object:
+        owner = "transfer.ucx" if key.startswith("transfer.ucx.") else key
+        if not _holds_a_value(owner):  # it is about to be refused
+            return text
+        try:
+            # vLLM takes chat templates as arguments.
+            expansion = expand(text, is_secret=key in SECRET_KEYS, allow_templates=key.endswith(".vllm_args"))
+        except ValueError as error:
+            self._problems.append(f"{self._origins.get(owner, self._file)}: {key}: {error}")
+            return text
+        self.written[key, expansion.text] = text
+        self.secrets |= expansion.secrets
+        return _as_literal(key, expansion.text)
+
+
+def _map_texts(data: Any, change: Callable[[str, str], object], key: str = "") -> Any:
+    """A copy of `data`. `change` is given each string in it, with its dotted key."""
+    if isinstance(data, dict):
+        prefix = f"{key}." if key else ""
+        return {name: _map_texts(value, change, f"{prefix}{name}") for name, value in data.items()}
+    if isinstance(data, list):
+        return [_map_texts(item, change, key) for item in data]
+    return change(key, data) if isinstance(data, str) else data
+
+
+def _as_literal(key: str, value: object) -> object:
+    """The schema expands a secret, which must not happen twice."""
+    return literal_secret(value) if key in SECRET_KEYS and isinstance(value, str) else value
 
 
 def _fold_keys(data: Any, section: type[Section]) -> Any:
@@ -86,28 +160,39 @@ def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
             yield from _all_keys(inner, f"{prefix}{name}.")
 
 
-def _validate(data: Any, file: str | None, origins: dict[str, str]) -> Loaded:
+@functools.cache
+def _holds_a_value(key: str) -> bool:
+    """Rather than other keys."""
+    keys = list(_all_keys(Config))
+    return key in keys and not any(other.startswith(f"{key}.") for other in keys)
+
+
+def _validate(
+    data: Any, file: str | None, origins: Mapping[str, str], written: Mapping[tuple[str, str], str] | None = None
+) -> Config:
+    """Errors quote a value as it is `written`, and never what the environment made of it."""
     try:
-        return Loaded(config=Config.model_validate(data), file=file, origins=origins)
+        return Config.model_validate(data)
     except ValidationError as error:
-        lines: dict[str, str] = {}
-        for details in error.errors():
-            key = ".".join(
-                str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key"
-            )
-            if re.search(r"token:|api_key:", f"{key} {details['input'] if isinstance(details['input'], str) else ''}"):
-                where = origins.get(key, file)  # what follows the colon is a secret, and must not be shown
-                raise ConfigError(f"{where}: a space is missing after the colon of a secret's key.") from None
-            origin = origins.get(key) or origins.get(key.rpartition(".")[0], file)
-            lines.setdefault(key, f"{origin}: {key or 'the top level'}: {_explain(key, details)}")
-        raise ConfigError("\n".join(lines.values())) from None
+        failures = error.errors()
+    lines: dict[str, str] = {}
+    for details in failures:
+        parts = [str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key"]
+        key = ".".join(parts)
+        text = details["input"] if isinstance(details["input"], str) else ""
+        if re.search(r"(token|api[_-]key)[:=]", f"{key}\0{text}", re.IGNORECASE):  # a secret follows
+            raise ConfigError(f"{origins.get(key, file)}: a space is missing after the colon of a secret's key.")
+        problem = _explain(key, details)
+        for (written_key, value), as_written in (written or {}).items():
+            if written_key == key:
+                problem = problem.replace(f'"{value}"', f'"{as_written}"')
+        origin = origins.get(key) or origins.get(key.rpartition(".")[0], file)
+        lines.setdefault(key, f"{origin}: {key or 'the top level'}: {problem}")
+    raise ConfigError("\n".join(lines.values()))
 
 
 def _explain(key: str, details: ErrorDetails) -> str:
-    value = details["input"]
-    shown = (
-        "nothing" if value is None else f"a {type(value).__name__}" if isinstance(value, list | dict) else f'"{value}"'
-    )
+    shown = _show(key, details["input"])
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
             return f"no such key. {_suggest(key)}"
@@ -118,6 +203,16 @@ def _explain(key: str, details: ErrorDetails) -> str:
         case "model_type":
             return f"it holds {shown}, but must hold keys. {_list_keys(key)}"
     return f"{shown} is not allowed. {details['msg'].replace('Input should', 'It must')}."
+
+
+def _show(key: str, value: object) -> str:
+    if value is None:
+        return "nothing"
+    if isinstance(value, list | dict):
+        return f"a {type(value).__name__}"
+    if key in ("", "security"):  # `security: sesame`, or the file that holds the token
+        return "one value"
+    return f'"{value}"'
 
 
 def _suggest(key: str) -> str:

@@ -1,6 +1,7 @@
 """Every setting, with its default and its meaning."""
 
 import hmac
+import itertools
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,11 +28,18 @@ from disagg.errors import ConfigError
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
+SECRET_KEYS = ("gateway.api_key", "index.api_key", "security.token")
 LONGEST_MATCH = 8  # tokens that the n-gram drafter compares
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, validate_default=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+        hide_input_in_errors=True,  # it may be a secret
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -46,6 +54,18 @@ def _from_environment(name: str) -> str | None:
         raise ConfigError(f"{name}: {error}") from None
 
 
+def _vllm_option(arguments: tuple[str, ...], flag: str) -> str | None:
+    """The last value that they give it."""
+    found = None
+    for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
+        name, _, value = argument.replace(" ", "=", 1).partition("=")
+        if name.replace("_", "-") != flag:
+            continue
+        if value or not following.startswith("--"):
+            found = value or following
+    return found
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "disagg"
 
@@ -57,6 +77,8 @@ class ModelConfig(Section):
     """A branch, tag or commit on the hub."""
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
     """Of the weights and the KV cache."""
+    weights: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """A name for the weights, in place of [a hash of their files](deploying.md#the-model). Change it when they do."""
     trust_remote_code: bool = False
     """Whether the gateway and the engines may run the Python code that comes with the model."""
 
@@ -123,6 +145,15 @@ class PoolConfig(Section):
     """Where others reach a worker, if not at `address`: a host, or a host and the port that is forwarded to it."""
     events: EventsConfig = EventsConfig()
 
+    @field_validator("vllm_args")
+    @classmethod
+    def _holds_no_secret(cls, arguments: tuple[str, ...], /) -> tuple[str, ...]:
+        remedies = {"--api-key": "Set security.token", "--hf-token": "Set HF_TOKEN in the environment"}
+        for flag, remedy in remedies.items():
+            if _vllm_option(arguments, flag):
+                raise ValueError(f"{flag} would put a secret on a command line, which anyone can read. {remedy}.")
+        return arguments
+
     def placement(self, rank: int) -> tuple[str, str | None]:
         """The device and the NIC of a rank, counted through the pool's workers."""
         return self.devices[rank % len(self.devices)], self.nics[rank % len(self.nics)] if self.nics else None
@@ -132,6 +163,13 @@ class PoolConfig(Section):
         ranks = range(worker * self.tensor_parallel, (worker + 1) * self.tensor_parallel)
         devices, nics = zip(*map(self.placement, ranks), strict=True)
         return devices, tuple(filter(None, nics))
+
+    @property
+    def load_format(self) -> str:
+        """Which of a checkpoint's files its engine reads: `transformers`, or one of vLLM's load formats."""
+        if self.engine == "reference":
+            return "transformers"
+        return (_vllm_option(self.vllm_args, "--load-format") or "auto").lower()
 
     @property
     def trusts_remote_code(self) -> bool:

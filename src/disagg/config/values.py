@@ -5,7 +5,9 @@ import re
 import shlex
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
+
+from disagg.config.environment import expand, is_plain
 
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE | re.ASCII)
 _BYTES = {"": 1, "b": 1} | {
@@ -86,10 +88,23 @@ def gpu_index(device: str) -> int | None:
 def parse_secret(value: object) -> str:
     """It travels in a header. No error shows it."""
     if not isinstance(value, str):
-        raise ValueError("it must be text. Put it in quotes.")
+        raise ValueError("it must be text. Put it in quotes, or write ${NAME} to take it from the environment.")
     if not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
         raise ValueError("it must be 1 to 1,024 printable ASCII characters, with no space.")
     return value.strip()
+
+
+def literal_secret(secret: str) -> str | dict[str, str]:
+    """What a `Secret` reads back as exactly this. A config is dumped and read again on its way to each process."""
+    return secret if is_plain(secret) else {"literal": secret}
+
+
+def _read_secret(value: object) -> str:
+    if isinstance(value, dict) and value.keys() == {"literal"}:
+        return parse_secret(value["literal"])
+    if isinstance(value, str):
+        return parse_secret(expand(value, is_secret=True).text)
+    return parse_secret(value)
 
 
 def split_words(value: object) -> object:
@@ -129,5 +144,5 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 Advertised = Annotated[str, AfterValidator(lambda address: join_address(*split_advertised(address)))]
 Device = Annotated[str, BeforeValidator(_device)]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value)
-Secret = Annotated[str, BeforeValidator(parse_secret)]
+Secret = Annotated[str, BeforeValidator(_read_secret), PlainSerializer(literal_secret)]
 UcxSettings = Annotated[dict[str, str], BeforeValidator(_ucx_settings), WithJsonSchema({"type": "object"})]

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node
 
+from disagg.config.environment import not_expanded
 from disagg.errors import ConfigError
 
 MAX_FILE_BYTES = 2**20
@@ -50,19 +51,48 @@ def read_yaml(raw: bytes, source: str) -> tuple[Any, Node | None]:
         text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), raw.decode(encoding_of(raw)))
         with warnings.catch_warnings(action="ignore"):
             _check_size(text, source)
-            _check_keys(tree := _parser().compose(text), source)
+            tree = _parser().compose(text)
+            _check_references(tree, source)
+            _check_keys(tree, source)
             return _parser().load(text), tree
     except UnicodeDecodeError as error:
         line = 1 + raw[: error.start].count(b"\n")
         raise ConfigError(f"{source}:{line}: this is not valid YAML: it is not UTF-8 or UTF-16 text.") from None
     except MarkedYAMLError as error:
-        problem = str(error.problem).replace("character '\\t' that cannot start any token", "a tab; indent with spaces")
-        problem = re.sub(r"(tag|alias) '.*'", r"\1 here; put the value in quotes", problem)  # it may be a secret
-        raise ConfigError(f"{source}:{error.problem_mark.line + 1}: this is not valid YAML: {problem}.") from None
+        raise ConfigError(f"{source}:{error.problem_mark.line + 1}: {_explain(error, text)}") from None
     except ConfigError:
         raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+    except (ValueError, LookupError):  # their messages quote the value, which may be a secret
+        problem = "a value is not the number, date or boolean that it looks like. Put it in quotes."
+        raise ConfigError(f"{source}: this is not valid YAML: {problem}") from None
+    except (YAMLError, TypeError, AssertionError, RecursionError) as error:
         raise ConfigError(f"{source}: this is not valid YAML: {str(error).partition(chr(10))[0]}.") from None
+
+
+def _explain(error: MarkedYAMLError, text: str) -> str:
+    place = error.problem_mark.index
+    if text.endswith("$", 0, place) and text.startswith("{", place):
+        return 'this is not valid YAML: between braces or brackets, ${NAME} needs quotes. Write "${NAME}".'
+    line_start = place - error.problem_mark.column
+    if "{{" in text[line_start : place + 2]:
+        return not_expanded("{{ ... }}")
+    if re.match(r"%\w+%", text[place:]):
+        return not_expanded("%NAME%")
+    problem = str(error.problem).replace("character '\\t' that cannot start any token", "a tab; indent with spaces")
+    # What these quote may be a secret.
+    problem = re.sub(r"(tag|tag handle|alias) ['\"].*", r"\1 here; put the value in quotes", problem)
+    problem = re.sub(r" with value .*", "", problem, flags=re.DOTALL)
+    return f"this is not valid YAML: {problem}."
+
+
+def _check_references(tree: Node | None, source: str) -> None:
+    """Other programs' ways to name a variable, which YAML reads as a tag or as a mapping."""
+    for node in _within(tree):
+        place = f"{source}:{node.start_mark.line + 1}"
+        if re.fullmatch(r"!env(_?var|iron(ment)?)?", str(node.tag), re.IGNORECASE):
+            raise ConfigError(f"{place}: {not_expanded('!ENV')}")
+        if isinstance(node, MappingNode) and any(isinstance(key, MappingNode) for key, _ in node.value):
+            raise ConfigError(f"{place}: {not_expanded('{{ ... }}')}")
 
 
 def anchor_holders(tree: Node | None) -> set[str]:

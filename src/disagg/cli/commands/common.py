@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from disagg.errors import ConfigError, DisaggError, SettingError
+from disagg.errors import ConfigError, DisaggError
 
 if TYPE_CHECKING:
     from disagg.config.loading import Loaded
@@ -46,6 +46,5 @@ def configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[s
                 loaded = loaded.override({key: value}, f"--{flag}")
         yield loaded
     except DisaggError as error:
-        message = loaded.describe(error) if isinstance(error, SettingError) else str(error)
-        print(message, file=sys.stdout if launched else sys.stderr)
+        print(loaded.describe(error), file=sys.stdout if launched else sys.stderr)
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
