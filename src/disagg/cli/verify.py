@@ -17,6 +17,7 @@ from disagg import wire
 from disagg.checkpoint import Checkpoint
 from disagg.cli.interrupts import interruptible
 from disagg.cli.launch.cluster import Cluster
+from disagg.cli.launch.model import fetch_model
 from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
@@ -50,13 +51,14 @@ class Case:
 def run_verify(loaded: Loaded, ray: str | None, as_json: bool) -> bool:
     changes = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     progress = console(progress=True)
+    loaded = fetch_model(loaded, ["transformers"])  # first, as nothing can be compared without these weights
     with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, ray) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
         config = cluster.config
         device = "cpu" if ray else config.decode.devices[0]  # on Ray, the GPUs are the workers'
-        model = Model.load(Checkpoint(config.model, weights=True), device=device)
+        model = Model.load(Checkpoint(config.model, weights=True, load_format="transformers"), device=device)
         workers = [status.worker for status in fetch_status(config).workers]
         layout = wire.decode_layout(workers[-1].layout)
         cases = _cases(config, workers, layout, model.vocab_size)

@@ -74,13 +74,13 @@ class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name, a checkpoint folder, or `random:ARCHITECTURE` for a tiny model with random weights."""
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """A branch, tag or commit on the hub. `disagg up` keeps to the commit that it finds at its start."""
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
     """Of the weights and the KV cache."""
     weights: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     """A name for the weights, in place of [a hash of their files](deploying.md#the-model). Change it when they do."""
     trust_remote_code: bool = False
-    """Whether the gateway and the engines may run the Python code that comes with the model."""
+    """Whether the gateway and vLLM may run the Python code that comes with the model."""
 
 
 class CoordinatorConfig(Section):

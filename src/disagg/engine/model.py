@@ -1,6 +1,7 @@
 """Loads a transformers model, and calls it the same way whatever its architecture and version."""
 
 import inspect
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -45,6 +46,7 @@ class Model:
     def load(cls, checkpoint: Checkpoint, sharding: Sharding = WHOLE, rank: int = 0, device: str = "cpu") -> Self:
         """With several ranks, all must have joined their group and call this together."""
         _hush()
+        _check_architecture(checkpoint)
         options: dict[str, Any] = {"device_map": device}
         if sharding.ranks > 1:  # `join_group` has chosen the device
             options = {"distributed_config": DistributedConfig(tp_size=sharding.ranks, tp_plan=sharding.plan)}
@@ -53,6 +55,7 @@ class Model:
                 checkpoint.folder,
                 dtype=getattr(torch, checkpoint.dtype),
                 trust_remote_code=False,
+                use_safetensors=True,  # never a pickle
                 output_loading_info=True,
                 **options,
             )
@@ -70,6 +73,7 @@ class Model:
     def outline(cls, checkpoint: Checkpoint) -> Self:
         """The model on the meta device: it has every shape and no weights."""
         _hush()
+        _check_architecture(checkpoint)
         with refusing(checkpoint, "could not be built as a causal language model"), torch.device("meta"):
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
             module = transformers.AutoModelForCausalLM.from_config(
@@ -106,6 +110,18 @@ class Model:
         output = self.module(ids, use_cache=True, logits_to_keep=keep, **arguments)
         logits = output.logits[:, -keep:].float()
         return logits if logits.is_meta else logits.cpu(), getattr(output, self._cache_name, None)
+
+
+def _check_architecture(checkpoint: Checkpoint) -> None:
+    """transformers' own errors would advise options that this engine does not have."""
+    remedy = "Set engine: vllm in both pools"
+    if not (checkpoint.folder / "config.json").exists():
+        problem = "is in Mistral's own format, which the built-in engine does not read"
+        raise SettingError("model.name", f"{checkpoint.name} {problem}. {remedy}.")
+    model_type = json.loads(checkpoint.settings.get("config.model_type", "null"))
+    if "config.auto_map" in checkpoint.settings and str(model_type) not in transformers.CONFIG_MAPPING:
+        problem = "is built by its own Python code, which the built-in engine never runs"
+        raise SettingError("model.name", f"{checkpoint.name} {problem}. {remedy}, and model.trust_remote_code.")
 
 
 def _hush() -> None:

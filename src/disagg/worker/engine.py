@@ -30,8 +30,8 @@ class Engine:
     def __init__(self, config: Config, role: Role) -> None:
         pool = config.pool(role)
         self.config = config
-        self.checkpoint = Checkpoint(config.model, weights=True)
-        plan = plan_cache(self.checkpoint, pool, role, self.checkpoint.weights_digest())
+        self.checkpoint = Checkpoint(config.model, weights=True, load_format="transformers")
+        plan = plan_cache(self.checkpoint, pool, role, config.model.weights or self.checkpoint.weights_digest())
         if notice := plan.notice(role):
             log.warning("%s", notice)
         self.layout, self.max_tokens = plan.layout, plan.max_tokens

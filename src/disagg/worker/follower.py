@@ -109,7 +109,7 @@ def follow() -> None:
     arguments = functools.partial(write, Answer(commands.PING)), config.transfer.stall_timeout / 4
     threading.Thread(target=_keep_in_touch, args=arguments, name="disagg-leader", daemon=True).start()
     try:
-        checkpoint = Checkpoint(config.model, weights=True)
+        checkpoint = Checkpoint(config.model, weights=True, load_format="transformers")
         plan = plan_cache(checkpoint, config.pool(setup.role), setup.role, setup.weights)
         rank = Rank(config, setup.role, checkpoint, plan, setup.rank, setup.meeting_file)
     except DisaggError as error:

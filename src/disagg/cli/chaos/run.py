@@ -10,11 +10,13 @@ import httpx
 from rich.console import Console
 
 from disagg import wire
+from disagg.checkpoint import Checkpoint
 from disagg.cli.chaos import footprint
 from disagg.cli.chaos.faults import SURVIVORS, Faults
 from disagg.cli.chaos.load import NEW_TOKENS, Load
 from disagg.cli.interrupts import interruptible
 from disagg.cli.launch.cluster import POLL_SECONDS, Cluster
+from disagg.cli.launch.model import fetch_model
 from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
@@ -33,11 +35,13 @@ def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bo
     config, progress, rng = loaded.config, console(progress=True), random.Random(seed)
     changes: dict[str, object] = {f"{role}.workers": max(2, config.pool(role).workers) for role in ROLES}
     changes |= {"debug.audit": True, "transfer.stall_timeout": min(3.0, config.transfer.stall_timeout)}
+    loaded = fetch_model(loaded, ["transformers"])  # first, as nothing can be compared without these weights
     with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, longest_pause=0.5) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 
-        model = Model.load(cluster.checkpoint, device=config.decode.devices[0])
+        checkpoint = Checkpoint(cluster.config.model, weights=True, load_format="transformers")
+        model = Model.load(checkpoint, device=config.decode.devices[0])
         workers = [status.worker for status in fetch_status(cluster.config).workers]
         longest = max(1, min(LONGEST_PROMPT, *(worker.max_tokens - NEW_TOKENS for worker in workers)))
         prompts = [rng.choices(range(model.vocab_size), k=rng.randint(1, longest)) for _ in range(PROMPTS)]

@@ -1,7 +1,6 @@
 """One of the processes of `disagg up`, on this machine. cli/process.py is its other end."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -35,7 +34,6 @@ class Child:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._last_words,
-            env={**os.environ, "HF_HUB_OFFLINE": "1"},  # all must use the files that the launcher found
             start_new_session=True,  # Ctrl-C is for the launcher, which stops them in its own time
         )
         self.pid = self._process.pid

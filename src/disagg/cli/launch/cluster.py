@@ -10,9 +10,9 @@ from rich.console import Console
 
 from disagg import bearer
 from disagg.addresses import bind, is_loopback, is_wildcard, reserve
-from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.child import Child, Process
 from disagg.cli.launch.machines import Machines, ThisMachine
+from disagg.cli.launch.model import fetch_model
 from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.launch.ray import OnRay
 from disagg.cli.launch.resizing import Resizer, joining, leaving
@@ -28,9 +28,10 @@ POLL_SECONDS = 0.2
 
 
 class Cluster:
-    """A context manager: entering returns once every process is ready. `config` then has the ports that were chosen.
+    """A context manager: entering returns once every process is ready.
 
-    With `ray`, the workers run on that cluster. The other processes always run here, where clients look for them.
+    `config` then has the ports that were chosen, and the model's commit. With `ray`, the workers run on that cluster.
+    The other processes always run here, where clients look for them.
     """
 
     def __init__(self, loaded: Loaded, console: Console, ray: str | None = None, longest_pause: float = 30.0) -> None:
@@ -48,7 +49,8 @@ class Cluster:
             self._machines.check_room(self.config, {role: self.config.pool(role).workers for role in ROLES})
             names = self._choose_ports(stack)
             self._say(f"finding {self.config.model.name}")
-            self.checkpoint = Checkpoint(self.config.model, weights=not self._ray)
+            load_formats = [] if self._ray else [self.config.pool(role).load_format for role in ROLES]
+            self._loaded = fetch_model(self._loaded, load_formats)
             self._resizer = stack.enter_context(contextlib.closing(Resizer(self.config)))
             stack.callback(self._supervisor.close)
             for name in names:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from disagg.addresses import is_loopback, is_wildcard
-from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.child import Child, Process
 from disagg.cli.launch.machines import for_worker
+from disagg.cli.launch.model import fetch_model
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config, PoolConfig, Role
 from disagg.config.values import join_address, split_address
@@ -148,7 +148,7 @@ class Keeper:
         loaded = Loaded.model_validate_json(settings)
         loaded = on_node(loaded, role, index, ray.util.get_node_ip_address(), ray.get_gpu_ids())
         try:
-            Checkpoint(loaded.config.model, weights=True)
+            fetch_model(loaded, [loaded.config.pool(role).load_format])
         except SettingError as error:
             return True, f"on {ray.util.get_node_ip_address()}: {loaded.describe(error)}"
         child = Child(f"{role}-{index}", loaded)
