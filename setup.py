@@ -12,7 +12,7 @@ common = {
     "define_macros": [("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
     "extra_compile_args": ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
     "py_limited_api": True,
-    "optional": True,  # with no compiler, slower Python stands in for each
+    "optional": True,  # with no compiler, slower Python stands in for each but the last, which Mooncake needs
 }
 
 setup(
@@ -27,6 +27,7 @@ setup(
             **common,
         ),
         Extension("disagg.index._ids", sources=["src/disagg/index/ids.c"], **common),
+        Extension("disagg.store._bind", sources=["src/disagg/store/bind.c"], **common),  # preloaded, never imported
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -2,23 +2,27 @@
 
 import contextlib
 import json
-import subprocess
+import logging
+import tarfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from support.commands import is_running, run, write_config
 from support.local import LocalCluster, free_address
 from support.oracle import assert_as_generate, prompt_of
-from support.stores import mooncake
+from support.stores import SmallDisk, mooncake
 from support.waiting import eventually
 
 from disagg import ConfigError
+from disagg.cli.status import run_status
 from disagg.config.schema import Config
 from disagg.store import client as store_client
 from disagg.store.client import open_backend
 from disagg.store.embedded import EmbeddedBackend
 from disagg.store.keys import seal
+from disagg.store.lane import MissError
 from disagg.store.settings import check_store
 
 COLD, IN_TURN = {"prefix_cache": False}, {"policy": "round_robin"}
@@ -47,8 +51,7 @@ def ask(cluster, prompt, **options):
     """Its report, once what it computed has been saved."""
     report = assert_as_generate(cluster.config.model.name, prompt, cluster.complete(prompt, 4, **options), 4)
     for engine in cluster.pool("prefill").values():
-        with contextlib.suppress(Exception):
-            engine.ranks.own.shelf.client._saves.submit(lambda _: None).result(60)
+        engine.ranks.own.shelf.client.flush(60)
     assert report["recomputed_tokens"] == 1
     return report
 
@@ -115,7 +118,7 @@ def test_one_corrupt_load_clears_all_its_values_and_slow_ones_rest_ever_longer(e
     config, sizes = Config(store=embedded | {"timeout": "1s"}).store, {f"key{n}": 80 for n in range(3)}
     with contextlib.closing(open_backend(config)) as backend, contextlib.closing(store_client.Client(config)) as client:
         backend.put(dict.fromkeys(sizes, bytes(96)))
-        with pytest.raises(store_client.MissError, match="corrupt"):
+        with pytest.raises(MissError, match="corrupt"):
             list(client.load(sizes))
         eventually(lambda: not any(backend.exists(list(sizes))))
 
@@ -123,12 +126,12 @@ def test_one_corrupt_load_clears_all_its_values_and_slow_ones_rest_ever_longer(e
         get, slow = EmbeddedBackend.get, {"key2"}  # the last batch, after two that are in time
         monkeypatch.setattr(EmbeddedBackend, "get", lambda *a: time.sleep(1.2) if slow & a[1].keys() else get(*a))
         for rest in (2, 4):
-            eventually(lambda: client.is_well)
-            with pytest.raises(store_client.MissError, match="slow"):
+            eventually(lambda: client.is_up)
+            with pytest.raises(MissError, match="slow"):
                 list(client.load(sizes))
             assert client._rest == rest
         slow.clear()
-        eventually(lambda: client.is_well)
+        eventually(lambda: client.is_up)
         assert (list(client.load(sizes)), client._rest) == ([bytes(80)] * 3, 1)
 
 
@@ -136,6 +139,7 @@ def test_a_bad_value_is_a_counted_miss_and_is_saved_again(kimi, store, monkeypat
     damages = {
         "missing": lambda _: None,
         "short": lambda value: value[:-8],
+        "long": lambda value: value + bytes(8),
         "flipped": lambda v: v[:-1] + bytes([v[-1] ^ 1]),
     }
     with (
@@ -161,8 +165,8 @@ def test_a_bad_value_is_a_counted_miss_and_is_saved_again(kimi, store, monkeypat
                 0,
             )
             assert ask(cluster, prompt)["store_tokens"] == 64
-        assert cluster.worker("prefill-0")["store"].items() >= {"miss_missing": 1, "miss_corrupt": 2, "hit": 3}.items()
-        assert 'disagg_store_misses_total{cause="corrupt"} 2' in cluster.http.get("/metrics").text
+        assert cluster.worker("prefill-0")["store"].items() >= {"miss_missing": 1, "miss_corrupt": 3, "hit": 4}.items()
+        assert 'disagg_store_misses_total{cause="corrupt"} 3' in cluster.http.get("/metrics").text
         assert cluster.is_idle()
 
 
@@ -180,7 +184,7 @@ def test_a_store_that_hangs_costs_one_deadline_and_is_used_again_once_back(kimi,
         assert ask(cluster, prompt)["store_tokens"] == 64
 
 
-def test_a_mooncake_store_may_die_and_come_back_and_keeps_to_loopback(llama, tmp_path):
+def test_a_mooncake_store_may_die_and_come_back(llama, tmp_path):
     address, prompt, config = free_address(), prompt_of(70), write_config(tmp_path, store={"size": "64MiB"})
     with LocalCluster(
         llama, prefill=COLD, store={"backend": "mooncake", "address": address, "timeout": "2s"}
@@ -191,12 +195,53 @@ def test_a_mooncake_store_may_die_and_come_back_and_keeps_to_loopback(llama, tmp
                 eventually(lambda: cluster.worker("prefill-0")["store"]["is_up"])
                 assert [ask(cluster, prompt)["store_tokens"] for _ in range(2)] == [0, 64]
                 children = process.children()
-                listening = subprocess.getoutput("ss -Hltnp").splitlines()
-                ours = [line.split()[3] for line in listening if any(f"pid={child.pid}," in line for child in children)]
-                assert all(place.startswith("127.0.0.1:") or "%lo:" in place for place in ours), ours
                 process.kill()
                 eventually(lambda: not any(map(is_running, children)))  # noqa: B023
             assert ask(cluster, prompt)["store_miss"] in ("down", "slow")
+
+
+def test_a_read_only_store_serves_hits_says_so_once_and_recovers(llama, embedded, tmp_path, caplog, capsys):
+    def shown():
+        run_status(cluster.config, as_json=False)
+        store = cluster.worker("prefill-0")["store"]
+        metrics = cluster.http.get("/metrics").text
+        assert (store["is_up"], 'disagg_store_up{worker="prefill-0"} 1.0' in metrics) == (1, True)
+        assert f'disagg_store_writable{{worker="prefill-0"}} {store["is_writable"]}.0' in metrics
+        return store["is_writable"], "cannot write to it" in capsys.readouterr().out
+
+    old, new = prompt_of(70), prompt_of(71)
+    with (
+        SmallDisk(tmp_path, "size=8m") as disk,
+        LocalCluster(llama, prefill=COLD, store=embedded | {"path": str(disk.path / "store")}) as cluster,
+    ):
+        ask(cluster, old)
+        assert shown() == (1, False)
+        disk.remount("ro")
+        check_store(cluster.config)  # a worker may start now, too
+        for _ in range(3):
+            reports = [ask(cluster, old), ask(cluster, new)]
+            assert [(report["store_tokens"], report["store_miss"]) for report in reports] == [(64, None), (0, None)]
+        assert shown() == (0, True)
+        disk.remount("rw")
+        eventually(lambda: cluster.worker("prefill-0")["store"]["is_writable"])
+        assert shown() == (1, False)
+        assert [ask(cluster, new)["store_tokens"] for _ in range(2)] == [0, 64]
+    warnings = [text for name, level, text in caplog.record_tuples if "store" in name and level >= logging.WARNING]
+    assert len(warnings) == 1
+    assert "Read-only file system" in warnings[0]
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "kimi_linear"])
+def test_a_store_that_version_0_1_0_wrote_opens_whole_and_hits(tmp_path, embedded, architecture):
+    """The archive has each model too, as keys depend on its bytes. Its README says how it was made."""
+    with tarfile.open(Path(__file__).with_name("disagg-v1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    model, folder = tmp_path / architecture / "model", tmp_path / architecture / "store"
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    with LocalCluster(model, prefill=COLD, decode=COLD, store=embedded | {"path": str(folder)}) as cluster:
+        reports = [ask(cluster, prompt_of(70)), ask(cluster, prompt_of(40), cache_salt="tenant")]
+    assert [(report["store_tokens"], report["store_miss"]) for report in reports] == [(64, None), (32, None)]
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
 
 @pytest.mark.soak

@@ -104,7 +104,13 @@ def _view(status: dict[str, Any]) -> RenderableType:
     lines += [f"{pair['decode']} cannot reach {pair['prefill']}: {pair['reason']}" for pair in status["unreachable"]]
     doubted = (worker for worker in status["workers"] if worker["index"] in ("degraded", "misconfigured"))
     lines += [f"{worker['id']} is routed by load, as its index is {worker['index']}." for worker in doubted]
-    cut_off = (worker for worker in status["workers"] if worker["state"] != "lost" and worker["store"])
-    lines += [f"{worker['id']} cannot reach the store." for worker in cut_off if not worker["store"]["is_up"]]
-    lines += ["No request can be served."] * (not status["can_serve"])
+    for worker in status["workers"]:
+        if worker["state"] == "lost" or not worker["store"]:
+            continue
+        if not worker["store"]["is_up"]:
+            lines.append(f"{worker['id']} cannot reach the store.")
+        elif not worker["store"]["is_writable"]:
+            lines.append(f"{worker['id']} loads from the store but cannot write to it. Its log says why.")
+    if not status["can_serve"]:
+        lines.append("No request can be served.")
     return Group(workers, *moving, Text("\n".join(lines)))

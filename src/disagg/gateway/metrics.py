@@ -39,6 +39,8 @@ class Metrics:
         self._index = self._gauge("index_status", "How far routing trusts a worker's KV events", "worker", "status")
         self._blocks = self._gauge("blocks", "A worker's blocks. Pinned ones are held for a handoff", "worker", "state")
         self._links = self._gauge("transport_in_use", "The paths that a worker's links take", "worker", "transport")
+        self._store_up = self._gauge("store_up", "Whether a worker reaches the prefix store", "worker")
+        self._store_writable = self._gauge("store_writable", "Whether a worker can save to the prefix store", "worker")
 
     def timer(self) -> "Timer":
         return Timer(self)
@@ -76,7 +78,7 @@ class Metrics:
             self._refusals.labels(error.violation).inc()
 
     def render(self, status: coordinator_pb2.StatusReply) -> bytes:
-        for gauge in (self._ready, self._index, self._blocks, self._links):
+        for gauge in (self._ready, self._index, self._blocks, self._links, self._store_up, self._store_writable):
             gauge.clear()
         for worker in status.workers:
             name, load = worker.worker.peer.id, worker.load
@@ -87,6 +89,9 @@ class Metrics:
                 self._blocks.labels(name, state).set(getattr(load, f"blocks_{state}"))
             for transport in load.transports if worker.state != "lost" else ():
                 self._links.labels(name, transport).set(1)
+            if load.store and worker.state != "lost":
+                self._store_up.labels(name).set(load.store["is_up"])
+                self._store_writable.labels(name).set(load.store["is_writable"])
         return generate_latest(self._registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -6,7 +6,7 @@ import logging
 import subprocess
 import time
 
-from disagg.addresses import bind, reachable, reserve
+from disagg.addresses import bind, is_wildcard, reachable, reserve
 from disagg.children import stop_with_parent
 from disagg.config.schema import StoreConfig
 from disagg.config.values import join_address
@@ -15,7 +15,8 @@ from disagg.store.backend import StoreError
 from disagg.store.mooncake import MooncakeBackend, find_master
 
 log = logging.getLogger(__name__)
-_START_SECONDS, _CHECK_SECONDS = 30.0, 0.25
+_START_SECONDS = 30.0
+_CHECK_SECONDS = 0.25
 
 
 async def serve_store(config: StoreConfig) -> None:
@@ -29,16 +30,21 @@ async def serve_store(config: StoreConfig) -> None:
 async def _serve(config: StoreConfig, host: str, port: int) -> None:
     flags = [f"--rpc_address={host}", f"--rpc_port={port}", "--metrics_host=127.0.0.1", "--metrics_port=0"]
     command = [str(find_master()), *flags, "--enable_metric_reporting=false", "--minloglevel=2"]
-    address = reachable(join_address(host, port), None)  # workers find the memory where the lender dials from
-    give_up_at, is_up = time.monotonic() + _START_SECONDS, False
+    bound = join_address(host, port)
+    address = reachable(bound, None)
+    holder = MooncakeBackend(
+        address, config.protocol, _START_SECONDS, memory=config.size, host=None if is_wildcard(bound) else host
+    )
+    give_up_at = time.monotonic() + _START_SECONDS
+    is_up = False
     with (
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, preexec_fn=stop_with_parent()) as master,
-        contextlib.closing(MooncakeBackend(address, config.protocol, _START_SECONDS, config.size)) as lender,
+        contextlib.closing(holder),
     ):
         try:
             while master.poll() is None:
                 try:
-                    await asyncio.to_thread(lender.exists, ["is it there"])
+                    await asyncio.to_thread(holder.exists, ["is it there"])
                     if not is_up:
                         log.info("the store is serving on %s", address)
                     is_up = True

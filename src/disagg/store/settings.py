@@ -1,6 +1,7 @@
 """Whether a config's store can work here."""
 
 import os
+from pathlib import Path
 
 from disagg.addresses import check_exposure
 from disagg.config.schema import Config
@@ -20,12 +21,21 @@ def check_store(config: Config, needs_address: bool = False) -> None:
             "store.retention", f"{store.retention} is not a multiple of prefill.block_size, {block_size}."
         )
     if store.backend == "embedded":
-        nearest = next(folder for folder in (store.folder, *store.folder.absolute().parents) if os.path.exists(folder))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            raise SettingError("store.path", f"{nearest} is not a folder that can be written.")
+        _check_folder(store.folder)
         return
     find_master()
     if needs_address and store.address is None:
         raise SettingError("store.address", "give the Mooncake master's address. `disagg store` runs one.")
     guard = "a loopback address, as Mooncake has no authentication", None
     check_exposure(store.address or config.coordinator.address, "store.address", config.security, guard)
+
+
+def _check_folder(folder: Path) -> None:
+    """A store that exists may be read-only."""
+    if os.path.isdir(folder):
+        if not os.access(folder, os.X_OK):
+            raise SettingError("store.path", f"{folder} is not a folder that can be read.")
+        return
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.exists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise SettingError("store.path", f"{nearest} is not a folder that can be written.")

@@ -2,8 +2,9 @@
 
 from disagg.cache.storage import Storage
 from disagg.config.schema import StoreConfig
-from disagg.store.client import Client, MissError
+from disagg.store.client import Client
 from disagg.store.keys import names_of, sharers
+from disagg.store.lane import MissError
 from disagg.worker.commands import Load, Save
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from disagg.cache.table import Table
 from disagg.contract.reachable import Reach
-from disagg.store.client import Client, MissError
+from disagg.store.client import Client
 from disagg.store.keys import names_of
+from disagg.store.lane import MissError
 from disagg.store.lookup import look_up
 from disagg.worker import commands
 from disagg.worker.engine import Engine, uninterrupted
@@ -37,7 +38,8 @@ class StoredPrefixes:
     @property
     def counts(self) -> dict[str, int]:
         """Of values saved and dropped, only the first rank's."""
-        return {**self._counts, **self._client.counts, "is_up": int(self._client.is_well)}
+        state = {"is_up": int(self._client.is_up), "is_writable": int(self._client.is_writable)}
+        return {**self._counts, **self._client.counts, **state}
 
     async def load(self, table: Table, tokens: Sequence[int], cut: int) -> Visit:
         """Take an admitted table as far as the store can. After a miss it may have been released."""
