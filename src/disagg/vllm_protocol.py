@@ -41,6 +41,7 @@ class Settings(Section):
     weights: str | None = None
     events: tuple[str, str, str] | None = None  # endpoints for its KV events, their replay and /kv_recover
     capacity: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    max_queued: Annotated[int, Field(ge=0, le=2**24)] | None = None
 
 
 class Offer(BaseModel):
@@ -48,11 +49,13 @@ class Offer(BaseModel):
 
     do_remote_prefill: Literal[True] = True
     do_remote_decode: Literal[False] = False
-    remote_request_id: Annotated[str, Field(max_length=256)]  # the handoff's id
+    remote_request_id: Annotated[str, Field(max_length=256)]  # the handoff's id, from which its siblings' follow
     remote_num_tokens: Annotated[int, Field(ge=1, lt=2**31)]  # the cut
     remote_sources: Annotated[list[Address], Field(min_length=1, max_length=64)]
     remote_lease: Duration = 30.0
     remote_cached_tokens: int = 0
+    remote_choices: Annotated[int, Field(ge=1)] = 1  # of each prompt, that prefill holds
+    remote_later_prompts: bool = False  # whether it holds the call's other prompts too
     remote_signature: Annotated[str, Field(max_length=64)] = ""
 
     def signed(self, security: SecurityConfig) -> Self:

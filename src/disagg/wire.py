@@ -50,8 +50,16 @@ def decode_layout(message: pb.Layout) -> Layout:
         return TensorSpec(spec.name, spec.dtype, axes, spec.heads, spec.replicated, spec.block_format)
 
     def group(spec: pb.Group) -> Group:
-        tensors, window = [tensor(t) for t in spec.tensors], spec.window if spec.HasField("window") else None
-        return Group(spec.name, spec.layers, tensors, spec.blocks, spec.block_size, window, cast(Any, spec.kind))
+        return Group(
+            spec.name,
+            spec.layers,
+            [tensor(each) for each in spec.tensors],
+            spec.blocks,
+            spec.block_size,
+            spec.window if spec.HasField("window") else None,
+            cast(Any, spec.kind),
+            spec.window_alignment or 1,
+        )
 
     for field, count, limit in (
         ("ranks", max(1, message.tensor_parallel) * max(1, len(message.stages)), MAX_RANKS),

@@ -1,7 +1,8 @@
 """vLLM's real engine core and scheduler, over an executor that has vLLM's real cache tensors but no model.
 
 In place of a forward pass it writes, for each token, values that follow from all the tokens up to it. And it first
-checks that everything which a real pass would read is exactly what it would have written itself.
+checks that everything which a real pass would read is exactly what it would have written itself. The cache starts as
+NaN, and blocks are zeroed only where vLLM's scheduler asks for it.
 """
 
 import copy
@@ -21,10 +22,11 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
 HEADS, DIM, WINDOW = 2, 16, 40
+CONV_COLUMNS = 3
 SECTIONS = (2, 2, 4)  # heads of q, k and v in the conv window; each has 2 channels
 
 
@@ -38,7 +40,7 @@ def _describe(kind, config):
     attention = {"block_size": size, "num_kv_heads": max(1, HEADS // ranks), "head_size": DIM, "dtype": torch.float32}
     state = {
         "block_size": config.model_config.max_model_len,
-        "shapes": ((3, 2 * sum(SECTIONS) // ranks), (4 // ranks, 2, 2)),
+        "shapes": ((CONV_COLUMNS + config.drafts, 2 * sum(SECTIONS) // ranks), (4 // ranks, 2, 2)),
         "dtypes": (torch.float32,) * 2,
         "page_size_padded": attention["num_kv_heads"] * size * 2 * DIM * 4,
         "mamba_type": MambaAttentionBackendEnum.GDN_ATTN,
@@ -87,17 +89,24 @@ class Executor:
 
     def initialize_from_config(self, caches):
         self.groups, self.pages, self.connectors = caches[0].kv_cache_groups, [], []
+        self.blocks, self.zeroes = caches[0].num_blocks, caches[0].needs_kv_cache_zeroing
         backend = types.SimpleNamespace(get_name=lambda: self.config.backend)
-        layer = types.SimpleNamespace(get_attn_backend=lambda: backend)
+        layer = types.SimpleNamespace(get_attn_backend=lambda: backend, conv_kernel_size=CONV_COLUMNS + 1)
         for rank, cache in enumerate(caches):
-            splits = [self.config.kernel_block] * len(self.groups) if self.config.kernel_block else None
+            splits = [self._kernel_block(group) for group in self.groups] if self.config.kernel_block else None
             self.pages.append(
                 pages := allocate_kv_cache(cache, torch.device("cpu"), KVCacheLayout[self.config.layout], splits)
             )
+            for page in pages.values():
+                page.view(torch.float32).fill_(torch.nan)
             self.config.compilation_config.static_forward_context.update(dict.fromkeys(pages, layer))
             parallel_state.get_tensor_model_parallel_rank = lambda rank=rank: rank
             self.connectors.append(KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache))
             self.connectors[-1].register_kv_caches(pages)
+
+    def _kernel_block(self, group):
+        is_state = self.config.kinds[int(group.layer_names[0].split(".")[2])] == "state"
+        return self.config.model_config.max_model_len if is_state else self.config.kernel_block
 
     def init_kv_output_aggregator(self, connector):
         self.aggregator = KVOutputAggregator.from_connector(connector, self.ranks)
@@ -107,6 +116,10 @@ class Executor:
 
     def run(self, scheduler, step):
         sampled = {}
+        for connector in self.connectors:
+            connector.handle_preemptions(copy.deepcopy(step.kv_connector_metadata))
+        for block in step.new_block_ids_to_zero or ():
+            self._zero(block)
         for name, count in step.num_scheduled_tokens.items():
             request, tables = scheduler.requests[name], scheduler.kv_cache_manager.get_block_ids(name)
             stop = request.num_computed_tokens
@@ -132,6 +145,12 @@ class Executor:
             outputs.append(ModelRunnerOutput(**fields, kv_connector_output=transfers))
         return self.aggregator.aggregate(outputs)
 
+    def _zero(self, block):
+        for pages in self.pages:
+            for layer, kind in enumerate(self.config.kinds):
+                if kind != "state":
+                    pages[_name(layer)].unflatten(0, (self.blocks, -1))[block] = 0
+
     def _forward(self, rank, request, tables, start, stop):
         tokens, salt = list(request.all_token_ids), request.cache_salt
 
@@ -144,15 +163,19 @@ class Executor:
             conv = torch.cat(
                 [_values(tokens[:count], salt, (layer, i), own(n), 6).view(-1, 3) for i, n in enumerate(SECTIONS)]
             )
-            return torch.cat([conv.T.flatten(), _values(tokens[:count], salt, layer, own(4), 4).flatten()])
+            return conv.T.flatten(), _values(tokens[:count], salt, layer, own(4), 4).flatten()
 
         for group, table in zip(self.groups, tables, strict=True):
             for name in group.layer_names:
                 page, kind = self.pages[rank][name], self.config.kinds[layer := int(name.split(".")[2])]
                 if kind == "state":
-                    slot = page[table[-1], 0, 0].view(torch.float32)[: len(before := state_after(start, layer))]
-                    assert not start or torch.equal(slot, before), f"{name} has the wrong state after {start} tokens"
-                    slot[:] = state_after(stop, layer)
+                    slot = page[table[-1], 0, 0].view(torch.float32)
+                    conv, state = state_after(start, layer)
+                    state_offset = len(conv) // CONV_COLUMNS * (CONV_COLUMNS + self.config.drafts)
+                    held = slot[: len(conv)], slot[state_offset:][: len(state)]
+                    for part, before, after in zip(held, (conv, state), state_after(stop, layer), strict=True):
+                        assert not start or torch.equal(part, before), f"{name} has the wrong state at token {start}"
+                        part[:] = after
                     continue
                 size = self.config.cache_config.block_size
                 for token in range(max(0, start + 1 - WINDOW) if kind == "window" else 0, stop):
@@ -163,6 +186,10 @@ class Executor:
                     )
                     if token >= start:
                         page[block, :, offset] = values
+                if self.zeroes:  # a kernel reads whole blocks, and a mask does not hide a NaN
+                    for token in range(stop, -(-stop // size) * size):
+                        block, offset = divmod(table[token // size] * size + token % size, page.shape[2])
+                        assert not page[block, :, offset].any(), f"{name}: the place of token {token} is stale"
 
 
 class Server:
@@ -189,7 +216,8 @@ class Server:
         )
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         config.parallel_config.tensor_parallel_size = ranks
-        defaults = {"kinds": kinds, "layout": "LBHNC", "backend": "FLASH_ATTN", "memory": 2**20, "kernel_block": None}
+        defaults = {"kinds": kinds, "layout": "LBHNC", "backend": "FLASH_ATTN", "memory": 2**20}
+        defaults |= {"kernel_block": None, "drafts": 0}
         vars(config).update(defaults | cache)
         self.core = EngineCore(config, Executor, False)
         self.scheduler, self.executor, self.outputs = self.core.scheduler, self.core.model_executor, {}
@@ -198,6 +226,30 @@ class Server:
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params})
         hasher = self.core.request_block_hasher
         self.scheduler.add_request(Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher))
+
+    def turn_away(self, name, params):
+        """As vLLM's front end reports a request that it has refused."""
+        sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
+        self.scheduler.add_request(Request(name, [0], sampling, None, abort_immediately=True))
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def mishandle(self, name, fault):
+        """Do to a finished request's blocks what vLLM has promised not to, and take the step that follows."""
+        manager, request = self.scheduler.kv_cache_manager, self.scheduler.requests[name]
+        table = manager.get_blocks(name).blocks[0]
+        if fault == "free":
+            manager.free(request)
+        elif fault == "free a block":
+            manager.block_pool.free_blocks(table[:1])
+        elif fault == "swap":
+            table[:2] = table[1::-1]
+        elif fault == "relabel":
+            table[0].reset_hash()
+            table[0].set_block_hash(table[1].block_hash, table[1].block_hash_num_tokens)
+        elif fault == "preempt":
+            manager.free(request)
+            request.num_preemptions += 1
+        self.step()
 
     def step(self):
         if self.scheduler.has_requests():

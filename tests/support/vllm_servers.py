@@ -30,7 +30,7 @@ def can_serve():
 
 
 class Server:
-    def __init__(self, model, connector=None, role=None, *arguments):
+    def __init__(self, model, connector=None, role=None, *arguments, policy="fail", extra=None):
         host, port = free_address().split(":")
         command = [
             sys.executable,
@@ -45,7 +45,8 @@ class Server:
         ]
         command += ["--dtype=float32", "--block-size=32", f"--kv-cache-memory-bytes={2**28}", "--max-model-len=2304"]
         if connector:
-            command += ["--kv-transfer-config", json.dumps(CONNECTORS[connector] | {"kv_role": role})]
+            transfer = {"kv_role": role, "kv_load_failure_policy": policy, "kv_connector_extra_config": extra or {}}
+            command += ["--kv-transfer-config", json.dumps(CONNECTORS[connector] | transfer)]
         environment = {
             **dict.fromkeys(("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST"), host),
             **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"), "lo"),

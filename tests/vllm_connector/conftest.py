@@ -1,5 +1,23 @@
 """These run in an environment that has vLLM: see scripts/test-vllm."""
 
+import contextlib
 import importlib.util
 
-collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["*.py"]
+import pytest
+
+collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*.py"]
+
+
+@pytest.fixture
+def pair(random_model):
+    from support.vllm_pair import Pair
+
+    with contextlib.ExitStack() as stack:
+
+        def make(prefill=None, decode=None, **both):
+            made = Pair(random_model("llama"), both | (prefill or {}), both | (decode or {}))
+            for action in (made.process.join, made.process.kill, made.decode.close):
+                stack.callback(action)
+            return made
+
+        yield make

@@ -52,6 +52,51 @@ def test_a_pair_behind_a_proxy_equals_one_vllm(text):
     assert_pair_equals_one_server(SMOL, [text[40 * i :][:n] for i, n in enumerate(lengths)] + [text[200:560]])
 
 
+def test_choices_and_batches_behind_a_proxy_equal_one_vllm(text):
+    def answers(reply):
+        return [choice["token_ids"] for choice in reply["choices"]]
+
+    first, second = text[:70], text[200:245]
+    calls = [
+        {"prompt": first, "n": 2, "temperature": 1, "seed": 7},
+        {"prompt": [text[400:440], second]},
+        {"prompt": [text[500:600], text[700:750]], "n": 3, "temperature": 1, "seed": 8},
+    ]
+    lease = {"kv_lease_duration": 600}
+    with Server(SMOL, "disagg", "kv_producer", extra=lease) as prefill, Server(SMOL, "disagg", "kv_consumer") as decode:
+        prefill.wait_until_ready()
+        decode.wait_until_ready()
+        for call in calls:
+            alone = prefill.complete(max_tokens=8, cache_salt="alone", **call)
+            offer = prefill.complete(max_tokens=1, kv_transfer_params={"do_remote_decode": True}, **call)
+            paired = decode.complete(max_tokens=8, kv_transfer_params=offer["kv_transfer_params"], **call)
+            assert answers(paired) == answers(alone)
+        eventually(lambda: decode.metric("prompt_tokens_by_source_total", "local_compute") == 2 + 2 + 6)
+
+        offer = prefill.complete([text[800:840], text[900:940]], 1, kv_transfer_params={"do_remote_decode": True})
+        refused = {"prompt": [1, 2], "max_tokens": 10**6, "kv_transfer_params": offer["kv_transfer_params"]}
+        assert decode.http.post("/v1/completions", json=refused).status_code == 400
+        eventually(lambda: prefill.complete([1], 1) and prefill.metric("kv_cache_usage_perc") == 0)
+
+
+def test_a_violation_fails_its_request_although_a_lapsed_lease_is_recomputed(text):
+    with (
+        Server(SMOL, "disagg", "kv_producer", extra={"kv_lease_duration": 5}) as prefill,
+        Server(SMOL, "disagg", "kv_consumer", policy="recompute") as decode,
+    ):
+        prefill.wait_until_ready()
+        decode.wait_until_ready()
+        with pytest.raises(httpx.HTTPStatusError, match="500"):
+            decode.complete(text[100:170], 8, kv_transfer_params=prefill.prefill(text[:70]))
+        assert "CONTENT_MISMATCH" in decode.output()
+
+        prompt = text[300:370]
+        lapsed = prefill.prefill(prompt)
+        eventually(lambda: "no destination asked" in prefill.output())
+        recomputed = decode.complete(prompt, 8, kv_transfer_params=lapsed)["choices"][0]
+        assert recomputed["token_ids"] == prefill.complete(prompt, 8)["choices"][0]["token_ids"]
+
+
 def test_a_sliding_window_pair_equals_one_vllm(tmp_path, random_model):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     kinds = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]

@@ -1,8 +1,5 @@
 """The connector under vLLM's real scheduler, with real UCX between two processes. All bytes read are checked."""
 
-import contextlib
-import json
-import multiprocessing
 import time
 
 import pytest
@@ -10,7 +7,8 @@ import vllm
 from support.commands import started
 from support.local import free_address
 from support.oracle import prompt_of
-from support.vllm_core import Server, serve
+from support.vllm_core import Server
+from support.vllm_pair import HYBRID
 from support.waiting import eventually
 from vllm.v1.request import RequestStatus
 
@@ -18,62 +16,6 @@ from disagg import ConfigError
 from disagg.cli.status import fetch_status
 from disagg.config.schema import Config
 from disagg.vllm_protocol import check_version
-
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["vllm.v1.engine.core", "vllm.v1.worker.utils", "disagg.connectors.vllm"])
-HYBRID = ("full", "state", "window", "state")
-
-
-class Pair:
-    """Prefill in a child, decode here, and the test as the proxy between them."""
-
-    def __init__(self, model, prefill, decode):
-        self._pipe, there = CONTEXT.Pipe()
-        self.process = CONTEXT.Process(target=serve, args=(there, model, "kv_producer"), kwargs=prefill, daemon=True)
-        self.process.start()
-        there.close()
-        self.decode, self._count = Server(model, "kv_consumer", **decode), 0
-
-    def ask(self, *call):
-        self._pipe.send(call)
-        return self._pipe.recv()
-
-    def prefill(self, prompt, salt=None):
-        self._count += 1
-        self.ask("add", name := f"request-{self._count}", prompt, 1, {"do_remote_decode": True}, salt)
-        return name, json.loads(json.dumps(eventually(lambda: self.ask("result", name))[1]))
-
-    def until(self, condition):
-        return eventually(lambda: self.decode.step() or condition())
-
-    def finish(self, name):
-        """Why it ended, and how many tokens decode ran in its first pass."""
-        reason = self.until(lambda: self.decode.result(name))[0]
-        return reason, next((count for request, count in self.decode.executor.computed if request == name), 0)
-
-    def serve(self, prompt, salt=None, max_tokens=3):
-        name, params = self.prefill(prompt, salt)
-        self.decode.add(name, prompt, max_tokens, params, salt)
-        return self.finish(name)
-
-    def last_outcome(self):
-        return list(self.decode.scheduler.connector._scheduler.reports.values())[-1]
-
-    def assert_nothing_is_held(self):
-        self.until(lambda: self.decode.is_idle() and (not self.process.is_alive() or self.ask("is_idle")))
-
-
-@pytest.fixture
-def pair(random_model):
-    with contextlib.ExitStack() as stack:
-
-        def make(prefill=None, decode=None, **both):
-            made = Pair(random_model("llama"), both | (prefill or {}), both | (decode or {}))
-            for action in (made.process.join, made.process.kill, made.decode.close):
-                stack.callback(action)
-            return made
-
-        yield make
 
 
 @pytest.mark.parametrize(
@@ -85,6 +27,11 @@ def pair(random_model):
         ({}, {"ranks": 2}, ("window", "full", "window")),
         ({"ranks": 2}, {}, HYBRID),
         ({}, {"ranks": 2}, HYBRID),
+        ({"block_size": 64, "kernel_block": 16}, {"block_size": 64, "kernel_block": 16}, HYBRID),
+        ({"block_size": 64, "kernel_block": 16}, {"block_size": 64}, HYBRID),
+        ({"block_size": 32}, {"block_size": 48, "ranks": 2}, ("full", "state")),
+        ({}, {"drafts": 3}, HYBRID),
+        ({"backend": "TRITON_FLASH_ATTN"}, {"backend": "TRITON_FLASHINFER"}, ("window", "full")),
     ],
     ids=[
         "plain",
@@ -93,6 +40,11 @@ def pair(random_model):
         "window",
         "hybrid 2 to 1",
         "hybrid 1 to 2",
+        "hybrid, split blocks",
+        "hybrid, split on prefill alone",
+        "hybrid, block size set by the ranks",
+        "hybrid, drafts on decode alone",
+        "multimodal Gemma's back ends",
     ],
 )
 def test_decode_runs_one_token_from_exact_bytes_at_every_edge(pair, prefill, decode, kinds):
@@ -103,6 +55,41 @@ def test_decode_runs_one_token_from_exact_bytes_at_every_edge(pair, prefill, dec
         assert (report.transport, report.kv_bytes > 0, report.state_bytes > 0) == ("shm", True, "state" in kinds)
     assert both.serve([5]) == ("length", 1)
     both.assert_nothing_is_held()
+
+
+@pytest.mark.parametrize("decode", [{"kernel_block": 8}, {}], ids=["split on both sides", "split on prefill alone"])
+def test_a_windows_oldest_block_arrives_whole_since_decode_caches_it(pair, decode):
+    both = pair({"kernel_block": 8}, decode, kinds=("window", "full"), block_size=32)
+    first = prompt_of(60)  # its window starts at token 20, within the first block
+    assert both.serve(first) == ("length", 1)
+    both.decode.add("sharing", first[:32] + prompt_of(3), 3, None)
+    assert both.finish("sharing") == ("length", 3), "it must read tokens 0 to 31 from decode's prefix cache"
+
+
+def test_a_window_whose_oldest_block_prefill_may_have_freed_does_not_pair(pair):
+    both = pair({"block_size": 16}, {"block_size": 32, "kernel_block": 16}, kinds=("window", "full"))
+    assert both.serve(prompt_of(60)) == ("error", 0)
+    assert "GEOMETRY_MISMATCH" in both.last_outcome().failure.message
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        ("free", "PIN_REVOKED"),
+        ("free a block", "PIN_REVOKED"),
+        ("swap", "PIN_REVOKED"),
+        ("relabel", "PIN_REVOKED"),
+        ("preempt", "preempted"),
+    ],
+)
+def test_blocks_that_vllm_no_longer_holds_for_a_request_are_never_sealed(pair, fault, says):
+    both = pair(prefill={"ranks": 2})
+    prompt = prompt_of(40)
+    name, params = both.prefill(prompt)
+    both.ask("mishandle", name, fault)
+    both.decode.add(name, prompt, 3, params)
+    assert both.finish(name) == ("error", 0)
+    assert says in both.last_outcome().failure.message
 
 
 def test_decode_receives_only_what_it_lacks_and_tells_prefill_when_that_is_nothing(pair):
@@ -131,8 +118,7 @@ def test_an_abort_frees_both_sides_long_before_the_lease_ends(pair, steps):
 def test_a_request_that_decode_turns_away_frees_prefill(pair):
     both = pair(extra={"kv_lease_duration": 600})
     name, params = both.prefill(prompt_of(100))
-    both.decode.add(name, [0], 1, params)  # as vLLM's front end reports it
-    both.decode.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+    both.decode.turn_away(name, params)
     both.assert_nothing_is_held()
 
 
@@ -165,6 +151,17 @@ def test_a_proxy_that_mixes_things_up_never_gets_a_token(pair, change, says):
     both.decode.add(name, prompt, 3, params)
     assert both.finish(name) == ("error", 0)
     assert says in both.last_outcome().failure.message
+    both.assert_nothing_is_held()
+
+
+@pytest.mark.parametrize("kinds", [("full",) * 2, HYBRID], ids=["full", "hybrid"])
+def test_a_violation_fails_its_request_even_where_a_lost_handoff_is_recomputed(pair, kinds):
+    both = pair(decode={"policy": "recompute", "ranks": 2}, kinds=kinds)
+    prompt = prompt_of(40)
+    wrong, params = both.prefill(prompt)
+    both.decode.add(wrong, [prompt[0] + 1, *prompt[1:]], 3, params)
+    both.decode.add("lost", prompt_of(41), 3, params | {"remote_sources": [free_address()], "remote_num_tokens": 40})
+    assert (both.finish(wrong), both.finish("lost")) == (("error", 0), ("length", 41))
     both.assert_nothing_is_held()
 
 

@@ -66,6 +66,8 @@ class Group:
     """Layers that share a block table.
 
     A "state" group holds recurrent state. Its blocks are slots, one to a request, and it has no `block_size`.
+    A sliding window is handed off from a multiple of `window_alignment` tokens. An engine that keeps several of these
+    blocks as one in its prefix cache gives that size, so that the oldest arrives whole.
     """
 
     name: str
@@ -75,6 +77,7 @@ class Group:
     block_size: int = 0  # tokens
     window: int | None = None
     kind: Literal["attention", "mla", "state"] = "attention"
+    window_alignment: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(sorted(self.layers)))
@@ -90,6 +93,7 @@ class Group:
         else:
             _require(self.block_size >= 1, f"{where}: block_size is {self.block_size} but must be at least 1")
             _require(self.window is None or self.window >= 2, f"{where}: window is {self.window}; the least is 2")
+        _require(self.window_alignment >= 1, f"{where}: window_alignment is {self.window_alignment}; the least is 1")
 
     @property
     def is_state(self) -> bool:
@@ -106,9 +110,13 @@ class Group:
         """The oldest token that the token at `position` attends to."""
         return 0 if self.window is None else max(0, position + 1 - self.window)
 
+    def first_token(self, cut: int) -> int:
+        """The oldest token that a handoff of tokens [0, cut) must cover."""
+        return self.window_start(cut) // self.window_alignment * self.window_alignment
+
     def first_ordinal(self, cut: int, skip: int = 0) -> int:
         """The first block that a side lists: it is inside the window at `cut`, and not wholly within `skip`."""
-        return max(self.window_start(cut), skip) // self.block_size
+        return max(self.first_token(cut), skip) // self.block_size
 
 
 @dataclass(frozen=True)

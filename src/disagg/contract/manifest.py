@@ -25,7 +25,7 @@ from disagg.errors import ContractError, Violation
 def needed_tokens(route: Route, group: Group, destination: Slice) -> range:
     """The first token of each unit that the destination lacks in one of its paged groups."""
     unit, cut = route.unit(group.name), destination.cut
-    in_window = max(group.window_start(cut), route.source.group(group.name).window_start(cut))
+    in_window = max(group.first_token(cut), route.source.group(group.name).first_token(cut))
     return range(max(destination.span(group).start, destination.write_from, in_window // unit * unit), cut, unit)
 
 

@@ -32,7 +32,7 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., axes: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., heads: _Optional[int] = ..., replicated: bool = ..., block_format: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
-    __slots__ = ("name", "kind", "layers", "tensors", "blocks", "block_size", "window")
+    __slots__ = ("name", "kind", "layers", "tensors", "blocks", "block_size", "window", "window_alignment")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Group(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_ALIGNMENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     layers: _containers.RepeatedScalarFieldContainer[int]
@@ -47,7 +48,8 @@ class Group(_message.Message):
     blocks: int
     block_size: int
     window: int
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
+    window_alignment: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., window: _Optional[int] = ..., window_alignment: _Optional[int] = ...) -> None: ...
 
 class Layout(_message.Message):
     __slots__ = ("weights", "settings", "groups", "tensor_parallel", "stages", "replica")

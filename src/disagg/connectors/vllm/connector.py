@@ -14,6 +14,7 @@ from disagg.connectors.vllm.messages import Greeting, Orders, Outcomes
 from disagg.connectors.vllm.pool import make_mappable, make_pool
 from disagg.connectors.vllm.presence import Presence
 from disagg.connectors.vllm.scheduler_side import SchedulerSide
+from disagg.connectors.vllm.sends import shares_a_port
 from disagg.connectors.vllm.worker_side import WorkerSide
 from disagg.errors import ConfigError
 from disagg.vllm_protocol import Settings
@@ -24,18 +25,23 @@ log = logging.getLogger("vllm.disagg")
 class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """A replacement for NixlConnector. vLLM makes one in its scheduler and one in each rank."""
 
+    _scheduler: SchedulerSide  # once the ranks have greeted it
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = _read_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
         _check_features(vllm_config, self._settings)
         self._groups = read_groups(kv_cache_config)
-        self._scheduler = SchedulerSide(vllm_config, kv_cache_config, self._groups, self._settings)
+        self._recomputes = self._kv_transfer_config.kv_load_failure_policy == "recompute"
+        if role == base.KVConnectorRole.SCHEDULER:  # which reads the policy next; loads.py says why
+            self._kv_transfer_config.kv_load_failure_policy = "fail"
         self._worker: WorkerSide | None = None
         self._presence: Presence | None = None
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        return base.KVCacheAccess.REGISTERS  # long runs are sent from the pool itself
+        """Long runs are sent from the pool itself, which a peer on this machine then maps through UCX's cuda_ipc."""
+        return base.KVCacheAccess.REGISTERS | base.KVCacheAccess.EXPORTS_FABRIC
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -49,34 +55,34 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     # In the scheduler.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._block_pool = gpu_block_pool
-
     def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
-        self._scheduler.greet(metadata)
+        manager = self._kv_cache_manager
+        self._scheduler = SchedulerSide(
+            self._vllm_config, manager, self._groups, metadata, self._settings, self._recomputes
+        )
         if self._settings.http_address and self._presence is None:
             role = _role_of(self._vllm_config, self._settings)
-            self._presence = Presence(self._vllm_config, self._scheduler, self._settings, role, self._block_pool)
+            self._presence = Presence(self._vllm_config, self._scheduler, self._settings, role, manager.block_pool)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         lacking = self._scheduler.lacking(request, num_computed_tokens)
-        return lacking, lacking > 0
+        return lacking, bool(lacking)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(range(len(self._groups)))
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        self._scheduler.loads.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         return self._scheduler.take_orders(idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if outcomes := connector_output.kv_connector_worker_meta:
-            self._scheduler.hear(outcomes)
+        if connector_output.kv_connector_worker_meta:
+            self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -84,8 +90,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        offer = self._scheduler.finished(request, block_ids)
-        return (True, offer.model_dump()) if offer else (False, None)
+        holds_blocks, offer = self._scheduler.finish(request, block_ids)
+        return holds_blocks, offer.model_dump() if offer else None
 
     # In each rank.
 
@@ -95,10 +101,15 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
             make_mappable(kv_caches)
         rank = parallel_state.get_tensor_model_parallel_rank()
         pool = make_pool(self._vllm_config, self._groups, kv_caches, rank, self._settings.weights)
-        self._worker = WorkerSide(pool, self._settings)
+        pages = {group.name: [kv_caches[layer] for layer in group.layers] for group in self._groups}
+        self._worker = WorkerSide(pool, pages, self._settings)
 
     def get_handshake_metadata(self) -> Greeting | None:
         return self._worker.greeting if self._worker else None
+
+    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+        if self._worker:
+            self._worker.revoke(kv_connector_metadata.sending)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
@@ -131,15 +142,15 @@ def _read_settings(extra: dict[str, Any]) -> Settings:
 
 
 def _check_features(vllm_config: Any, settings: Settings) -> None:
-    parallel, speculative = vllm_config.parallel_config, vllm_config.speculative_config
-    shared_port = parallel.data_parallel_size > 1 and not parallel.data_parallel_external_lb
+    parallel = vllm_config.parallel_config
+    speculative = vllm_config.speculative_config
     for used, feature in (
         (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
         (parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1, "context parallelism"),
         (speculative and not speculative.method.startswith(("ngram", "suffix")), "drafters with a cache of their own"),
         (vllm_config.model_config.enable_sleep_mode, "sleep mode"),
         (getattr(vllm_config.cache_config, "calculate_kv_scales", False), "KV scales that each server calculates"),
-        (shared_port and settings.http_address, "registering data-parallel ranks that share one HTTP port"),
+        (shares_a_port(parallel) and settings.http_address, "registering data-parallel ranks that share one HTTP port"),
     ):
         if used:
             raise ConfigError(f"disagg's connector does not support {feature}.")

@@ -10,7 +10,9 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from disagg.connectors.vllm.groups import unknown_format
 from disagg.contract.layout import TensorSpec
 
-_KEYS_BESIDE_VALUES = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")  # pages are [block, head, token, key then value]
+# Their pages are [block, head, token, key then value]. The last two run two of the others on the same pages.
+_KEYS_BESIDE_VALUES = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER")
+_CONV_KERNEL_NAMES = ("conv_kernel_size", "conv_size", "L_cache")  # in Mamba2 and GDN, KDA, and short convolutions
 _PLAIN_QUANTISATION = ("NONE", "FP8_PER_TENSOR")  # the others keep scales among the values
 
 
@@ -51,33 +53,59 @@ def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads
     return [_part("keys", keys, ["dim"], heads), _part("values", values, ["dim"], heads)]
 
 
-def state_parts(page: torch.Tensor, spec: Any, ranks: int) -> list[Part]:
+def state_parts(page: torch.Tensor, spec: Any, layer: Any, ranks: int) -> list[Part]:
     """`page` is [slot, 1, 1, bytes]: the conv window, then the state. Each section of the window is sharded apart."""
-    family, offset, states = spec.mamba_type.name, 0, []
-    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
-        size, alignment = math.prod(shape) * dtype.itemsize, getattr(spec, "state_alignment", 1)
-        states.append(page[:, 0, 0, offset : offset + size].view(dtype).unflatten(1, shape))
-        offset += -(-size // alignment) * alignment
-    if (family, len(states)) not in (("MAMBA2", 2), ("GDN_ATTN", 2), ("SHORT_CONV", 1)):
-        raise unknown_format(f"{family} state of {len(states)} tensors")
+    family = spec.mamba_type.name
+    tensors = _state_tensors(page, spec)
+    if (family, len(tensors)) not in (("MAMBA2", 2), ("GDN_ATTN", 2), ("SHORT_CONV", 1)):
+        raise unknown_format(f"{family} state of {len(tensors)} tensors")
 
     def part(name: str, view: torch.Tensor, axes: list[str]) -> Part:
-        return _part(
-            name, view, axes, view.shape[1] * (1 if spec.tp_replicated else ranks), replicated=spec.tp_replicated
-        )
+        heads = view.shape[1]
+        is_repeated = name in ("conv_b", "conv_c") and _has_one_group(layer)
+        if not (spec.tp_replicated or is_repeated):
+            heads *= ranks
+        return _part(name, view, axes, heads, replicated=spec.tp_replicated)
 
-    window = states[0] if is_conv_state_dim_first() else states[0].transpose(1, 2)
+    window = _conv_window(tensors[0], layer)
     if family == "SHORT_CONV":
         return [part("conv", window, ["column"])]
-    heads, outer, inner = states[1].shape[1:]
+    heads, outer, inner = tensors[1].shape[1:]
+    # Each section's channels, and those of one head.
     own = (heads * outer, outer)
     shared = ((window.shape[1] - heads * outer) // 2, inner)
-    sections = {"x": own, "b": shared, "c": shared} if family == "MAMBA2" else {"q": shared, "k": shared, "v": own}
+    if family == "MAMBA2":
+        sections = {"x": own, "b": shared, "c": shared}
+        parts = [part("state", tensors[1], ["dim", "state"])]
+    else:
+        sections = {"q": shared, "k": shared, "v": own}
+        parts = [part("state", tensors[1], ["v", "k"])]
     views = window.split([channels for channels, _ in sections.values()], 1)
-    return [
-        part("state", states[1], ["dim", "state"] if family == "MAMBA2" else ["v", "k"]),
-        *(
-            part(f"conv_{name}", view.unflatten(1, (-1, width)), ["channel", "column"])
-            for (name, (_, width)), view in zip(sections.items(), views, strict=True)
-        ),
-    ]
+    for (name, (_, width)), view in zip(sections.items(), views, strict=True):
+        parts.append(part(f"conv_{name}", view.unflatten(1, (-1, width)), ["channel", "column"]))
+    return parts
+
+
+def _state_tensors(page: torch.Tensor, spec: Any) -> list[torch.Tensor]:
+    alignment = getattr(spec, "state_alignment", 1)
+    tensors = []
+    offset = 0
+    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
+        size = math.prod(shape) * dtype.itemsize
+        tensors.append(page[:, 0, 0, offset : offset + size].view(dtype).unflatten(1, shape))
+        offset += math.ceil(size / alignment) * alignment
+    return tensors
+
+
+def _conv_window(tensor: torch.Tensor, layer: Any) -> torch.Tensor:
+    """[slot, channel, column]. vLLM adds a column for each draft token, but writes those before it reads them."""
+    window = tensor if is_conv_state_dim_first() else tensor.transpose(1, 2)
+    for name in _CONV_KERNEL_NAMES:
+        if hasattr(layer, name):
+            return window[:, :, : getattr(layer, name) - 1]
+    return window  # so this kind of layer pairs only with as many drafts
+
+
+def _has_one_group(layer: Any) -> bool:
+    """Every rank of such a Mamba2 layer has the same B and C. The layer's own `n_groups` counts the copies."""
+    return getattr(getattr(layer, "norm", None), "n_groups", None) == 1

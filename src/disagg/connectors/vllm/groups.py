@@ -19,6 +19,7 @@ class CacheGroup:
     name: str  # as the reference engine would name it
     layers: list[str]
     spec: Any  # vLLM's, of each layer
+    block_size: int  # tokens in one of vLLM's blocks, which its kernels may split
     window: int | None
     is_state: bool
     scratch_slots: int  # that follow the state's slot in the block table, for drafts
@@ -45,5 +46,6 @@ def read_groups(kv_cache_config: Any) -> list[CacheGroup]:
         name = name_group(name, [other.name for other in groups])
         window = policy.sliding_window if kind == "window" else None
         scratch = policy.num_speculative_blocks if kind == "state" else 0
-        groups.append(CacheGroup(name, list(group.layer_names), spec, window, kind == "state", scratch))
+        layers = list(group.layer_names)
+        groups.append(CacheGroup(name, layers, spec, spec.block_size, window, kind == "state", scratch))
     return groups

@@ -10,9 +10,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from disagg.contract.layout import Layout
 from disagg.contract.slices import Slice, Ticket
-from disagg.errors import DisaggError
+from disagg.errors import DisaggError, HandoffError
 from disagg.transfer.handoff import Receipt
-from disagg.vllm_protocol import Offer
+
+Outcome = Receipt | DisaggError  # of a handoff, on one rank
+TURNED_AWAY = "decode turned its call away"  # the reason for a decline that holds for the request's siblings too
 
 
 @dataclass
@@ -21,23 +23,54 @@ class Greeting(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     address: str
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where a destination asks for a handoff."""
+
+    ticket: Ticket
+    addresses: list[str]
+
+
+@dataclass(frozen=True)
+class LoadOrder:
+    source: Source
+    kv_slice: Slice
+    blocks_to_zero: dict[str, slice]  # by group; vLLM would have zeroed them, and the handoff may not fill them
+
+
 @dataclass
-class Orders(KVConnectorMetadata):  # type: ignore[misc]
-    """For one step. The first three are by request id."""
+class SendOrders:
+    """The keys are request ids."""
 
     sends: dict[str, tuple[Ticket, Slice]] = field(default_factory=dict)
-    loads: dict[str, tuple[Offer, Slice] | DisaggError] = field(default_factory=dict)
-    releases: list[str] = field(default_factory=list)  # sends that nobody will ask for
-    renewals: list[Offer] = field(default_factory=list)
-    declines: list[Offer] = field(default_factory=list)
-    idle: bool = False  # the step computes nothing
+    revocations: dict[str, HandoffError] = field(default_factory=dict)  # sends that must not be sealed, and why
+
+
+@dataclass
+class LoadOrders:
+    """The first three are by request id."""
+
+    loads: dict[str, LoadOrder | DisaggError] = field(default_factory=dict)
+    failed: list[str] = field(default_factory=list)  # to report to vLLM as failed, which ends their requests
+    abandoned: list[str] = field(default_factory=list)  # to report as over, since their requests start afresh
+    renewals: list[Source] = field(default_factory=list)
+    declines: list[tuple[Source, str]] = field(default_factory=list)  # with the reason
+
+
+@dataclass
+class Orders(KVConnectorMetadata):  # type: ignore[misc]
+    """For one step."""
+
+    sending: SendOrders
+    loading: LoadOrders
+    idle: bool  # the step computes nothing
 
 
 @dataclass
 class Outcomes(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """Of the handoffs that ended in one step: by request id, one for each rank."""
 
-    results: dict[str, list[Receipt | DisaggError]]
+    results: dict[str, list[Outcome]]
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
         ids = self.results.keys() | other.results.keys()

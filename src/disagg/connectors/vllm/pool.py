@@ -50,22 +50,24 @@ def make_pool(
         # Where vLLM's kernels split its blocks, ours are the kernels'.
         blocks, size = parts[0][0].view.shape[0], 0 if group.is_state else parts[0][0].view.shape[1]
         kind: Any = "state" if group.is_state else "mla" if group.name.startswith("mla") else "attention"
-        declared.append(Group(group.name, list(numbers), [p.spec for p in parts[0]], blocks, size, group.window, kind))
+        specs = [part.spec for part in parts[0]]
+        alignment = group.block_size if group.window else 1  # vLLM caches a window's oldest block, so it must be whole
+        declared.append(Group(group.name, list(numbers), specs, blocks, size, group.window, kind, alignment))
         tensors[group.name] = {same[0].spec.name: [part.view for part in same] for same in zip(*parts, strict=True)}
 
     if vllm_config.load_config.load_format == "dummy":
         weights = "dummy"
     checkpoint, parallel = find_checkpoint(vllm_config, weights=not weights), vllm_config.parallel_config
-    settings = {**checkpoint.settings, "dtype": checkpoint.dtype, **_own_settings(vllm_config, groups)}
+    settings = {**checkpoint.settings, "dtype": checkpoint.dtype, **_own_settings(vllm_config)}
     ranks = {"tensor_parallel": parallel.tensor_parallel_size, "replica": parallel.data_parallel_index}
     return Pool(Layout(weights or checkpoint.weights_digest(), declared, settings, **ranks), tensors, rank=rank)
 
 
 def _parts(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -> list[Part]:
     ranks, spec = vllm_config.parallel_config.tensor_parallel_size, group.spec
-    if group.is_state:
-        return state_parts(page, spec, ranks)
     layer = vllm_config.compilation_config.static_forward_context[name]
+    if group.is_state:
+        return state_parts(page, spec, layer, ranks)
     backend, isa = layer.get_attn_backend().get_name(), ""
     if backend == "CPU_ATTN":
         from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
@@ -77,7 +79,7 @@ def _parts(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -
     return attention_parts(page, spec, backend, isa, heads)
 
 
-def _own_settings(vllm_config: Any, groups: list[CacheGroup]) -> dict[str, str]:
+def _own_settings(vllm_config: Any) -> dict[str, str]:
     """What makes vLLM's cached values differ from another engine's on the same checkpoint."""
     model, cache = vllm_config.model_config, vllm_config.cache_config
     settings = {
@@ -85,8 +87,5 @@ def _own_settings(vllm_config: Any, groups: list[CacheGroup]) -> dict[str, str]:
         "quantization": model.quantization,
         "hf_overrides": model.hf_overrides and json.dumps(model.hf_overrides, sort_keys=True, default=repr),
         "kv_cache_dtype": cache.cache_dtype != "auto" and cache.cache_dtype,
-        # vLLM caches a window's oldest block, and does not clear a hybrid's newest, so both must arrive whole.
-        "block_sizes": any(g.window or g.is_state for g in groups)
-        and str([g.spec.block_size for g in groups if not g.is_state]),
     }
     return {name: value for name, value in settings.items() if value}

@@ -41,17 +41,19 @@ class Presence(service.ConnectorServicer):
         self._thread.join()
 
     def load(self) -> pb.Load:
-        side, pool, moving = self._side, self._block_pool, self._side.moving()
+        side = self._side
+        pool = self._block_pool
+        moving = side.handoffs()
         total = pool.num_gpu_blocks - 1  # one is vLLM's null block
         return pb.Load(
-            requests=len(side.live) + len(moving) * (self._role == "prefill"),  # vLLM is done with those
-            queued_tokens=side.queued_tokens,
+            requests=len(side.live) + len(side.sends.held),  # vLLM is done with the latter
+            queued_tokens=side.queued_tokens(),
             blocks_total=total,
             blocks_in_use=total - pool.get_num_free_blocks(),
             blocks_pinned=sum(blocks for _, blocks in moving),
             handoffs=[progress for progress, _ in moving[:LISTED_HANDOFFS]],
-            transports=sorted(side.transports),
-            fallbacks=side.fallbacks,
+            transports=sorted(side.reports.transports),
+            fallbacks=side.reports.fallbacks,
         )
 
     async def Drain(self, request: object, context: object) -> worker_pb2.DrainReply:
@@ -59,10 +61,10 @@ class Presence(service.ConnectorServicer):
         return worker_pb2.DrainReply()
 
     async def GetOutcome(self, request: contract_pb2.Ticket, context: object) -> worker_pb2.HandoffOutcome:
-        return self._side.reports.get(request.handoff_id) or worker_pb2.HandoffOutcome()
+        return self._side.reports.loads.get(request.handoff_id) or worker_pb2.HandoffOutcome()
 
     async def Release(self, request: contract_pb2.Ticket, context: object) -> worker_pb2.ReleaseReply:
-        self._side.release(request.handoff_id)
+        self._side.sends.release(request.handoff_id)
         return worker_pb2.ReleaseReply()
 
     def _run(self) -> None:
@@ -84,7 +86,10 @@ class Presence(service.ConnectorServicer):
             http_address=settings.http_address,
         )
         limit = self._vllm_config.model_config.max_model_len - 2 * (self._role == "prefill")  # it runs past the cut
-        worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint, settings.capacity)
+        capacity = settings.capacity
+        if not capacity and settings.max_queued is not None:
+            capacity = self._vllm_config.scheduler_config.max_num_seqs + settings.max_queued
+        worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint, capacity)
         if settings.events:
             (live, replay, recover), size = settings.events, self._vllm_config.cache_config.block_size
             source = pb.EventSource(events=live, replay=replay, recover=recover, secret=os.environ.get(EVENTS_SECRET))
