@@ -4,6 +4,7 @@ import pytest
 from support.pools import attention, layout, recurrent
 
 from disagg import ConfigError, ContractError, Group, Layout, Slice, TensorSpec, Violation, wire
+from disagg.contract.manifest import needed_tokens
 from disagg.contract.route import Route
 from disagg.contract.validation import validate
 
@@ -14,6 +15,10 @@ def with_format(block_format, block_size=8):
     return layout(
         Group("full", [0], [TensorSpec("page", "uint8", {"byte": 64}, block_format=block_format)], 4, block_size)
     )
+
+
+def with_alignment(alignment):
+    return layout(dataclasses.replace(attention(window=40), window_alignment=alignment))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +35,7 @@ def with_format(block_format, block_size=8):
         (with_format("packed"), with_format(""), "full.page.block_format", ("packed", "plain")),
         (with_format("packed"), with_format("packed", 16), "full.block_size", ("8", "16")),
         (layout(tensor_parallel=2), layout(tensor_parallel=3), "tensor_parallel", ("2", "3")),
+        (with_alignment(16), with_alignment(32), "full.window_alignment (vLLM's block size)", ("16", "32")),
     ],
 )
 def test_a_pair_with_no_plan_is_refused_by_field_and_both_values(source, destination, field, values):
@@ -38,6 +44,16 @@ def test_a_pair_with_no_plan_is_refused_by_field_and_both_values(source, destina
     assert raised.value.field == field
     assert values[0] in raised.value.found
     assert values[1] in raised.value.expected
+
+
+@pytest.mark.parametrize(("alignment", "first"), [(1, 56), (16, 48), (32, 32)])
+def test_a_window_moves_from_a_multiple_of_the_destinations_alignment(alignment, first):
+    source = wire.decode_layout(wire.encode_layout(with_alignment(32)))
+    destination = with_alignment(alignment)
+    route = Route(source, destination)
+    held, wanted = (Slice.of(side, range(100), {"full": range(13)}, cut=100) for side in (source, destination))
+    validate(route, 100, held, wanted)
+    assert needed_tokens(route, destination.groups[0], wanted) == range(first, 100, 8)
 
 
 def test_heads_that_do_not_divide_among_the_ranks_are_refused():

@@ -27,11 +27,11 @@ def text():
     return transformers.AutoTokenizer.from_pretrained(SMOL).encode(" ".join((ROOT / "LICENSE").read_text().split()))
 
 
-def assert_pair_equals_one_server(model, prompts, *arguments):
+def assert_pair_equals_one_server(model, prompts, *arguments, on_decode=()):
     """The one server is the prefill server, asked in the ordinary way under another salt."""
     with (
         Server(model, "disagg", "kv_producer", *arguments) as prefill,
-        Server(model, "disagg", "kv_consumer", *arguments) as decode,
+        Server(model, "disagg", "kv_consumer", *arguments, *on_decode) as decode,
     ):
         prefill.wait_until_ready()
         decode.wait_until_ready()

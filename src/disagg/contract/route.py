@@ -122,8 +122,8 @@ def _check_groups(source: Group, destination: Group) -> None:
     if source.window and source.window_alignment % destination.window_alignment:  # or it may lack the oldest tokens
         field = f"{name}.window_alignment (vLLM's block size)"
         found = f"{source.window_alignment} on the source"
-        wanted = f"a multiple of the destination's {destination.window_alignment}"
-        raise ContractError(Violation.GEOMETRY_MISMATCH, field, found, wanted)
+        expected = f"a multiple of the destination's {destination.window_alignment}"
+        raise ContractError(Violation.GEOMETRY_MISMATCH, field, found, expected)
     _same(f"{name}.tensors", sorted(t.name for t in source.tensors), sorted(t.name for t in destination.tensors))
     size = Violation.STATE_SIZE_MISMATCH if source.is_state else Violation.GEOMETRY_MISMATCH
     for wanted in destination.tensors:
