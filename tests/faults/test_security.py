@@ -14,7 +14,7 @@ from support.pools import Worker, layout
 
 from disagg import ConfigError, PeerLostError, SecurityConfig, Ticket, rpc
 from disagg.cli.launch.ports import SECTIONS, check_ports
-from disagg.cli.vllm import command_for
+from disagg.cli.vllm_command import command_for
 from disagg.config.schema import Config
 from disagg.v1 import coordinator_pb2, transfer_pb2, worker_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub

@@ -10,7 +10,7 @@ from support.commands import write_config
 
 from disagg import ConfigError, TransferConfig
 from disagg.cli.launch.machines import for_worker
-from disagg.cli.vllm import command_for
+from disagg.cli.vllm_command import command_for
 from disagg.config.loading import load_config
 from disagg.config.schema import PoolConfig
 from disagg.engine.parallel import check_devices

@@ -10,11 +10,13 @@ from support.oracle import prompt_of
 from support.vllm_core import Server
 from support.vllm_pair import HYBRID
 from support.waiting import eventually
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import RequestStatus
 
 from disagg import ConfigError
 from disagg.cli.status import fetch_status
 from disagg.config.schema import Config
+from disagg.connectors.vllm import DisaggConnector
 from disagg.vllm_protocol import check_version
 
 
@@ -207,11 +209,17 @@ def test_the_coordinator_validates_every_handoff_and_none_moves_without_it(pair)
         ({"backend": "NEW_ATTN"}, "does not know this block format: that of the NEW_ATTN attention backend"),
         ({"extra": {"transfer": {"path": "smh"}}}, "kv_connector_extra_config: transfer.path"),
         ({"extra": {"http_address": "127.0.0.1:1"}}, "needs a `coordinator`"),
+        ({"extra": {"address": "0.0.0.0:0"}}, "allow_unauthenticated"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start(random_model, options, says):
     with pytest.raises(ConfigError, match=says):
         Server(random_model("llama"), "kv_both", **options)
+
+
+@pytest.mark.skipif(not hasattr(base, "KVCacheAccess"), reason="this vLLM has one way to allocate its cache")
+def test_vllm_is_asked_for_a_cache_that_ucx_can_export():
+    assert DisaggConnector.kv_cache_access(None) == base.KVCacheAccess.REGISTERS | base.KVCacheAccess.EXPORTS_FABRIC
 
 
 def test_an_unknown_version_is_refused():

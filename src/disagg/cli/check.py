@@ -4,7 +4,7 @@ from disagg.addresses import bind
 from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.output import console, print_json, print_table
-from disagg.cli.vllm import check_installed
+from disagg.cli.vllm_command import check_installed
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES
 from disagg.config.values import format_size
@@ -25,7 +25,7 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
     for role in ROLES:
         pool = config.pool(role)
         if pool.engine == "vllm":
-            check_installed(role)
+            check_installed(pool, role)
             notices.print(f"Note: vLLM sizes the {role} pool when it starts.")
         check_devices(pool, role, pool.workers)
         for name in pool.nics:

@@ -58,9 +58,10 @@ def run_verify(loaded: Loaded, ray: str | None, as_json: bool) -> bool:
 
         config = cluster.config
         device = "cpu" if ray else config.decode.devices[0]  # on Ray, the GPUs are the workers'
-        model = Model.load(Checkpoint(config.model, weights=True, load_format="transformers"), device=device)
         workers = [status.worker for status in fetch_status(config).workers]
         layout = wire.decode_layout(workers[-1].layout)
+        served = config.model.model_copy(update={"dtype": layout.settings["dtype"]})  # which vLLM may have chosen
+        model = Model.load(Checkpoint(served, weights=True, load_format="transformers"), device=device)
         cases = _cases(config, workers, layout, model.vocab_size)
         asyncio.run(_generate(config, cases, workers[-1].max_tokens, progress))
         checks = {"gateway_agrees": _gateway_agrees(cluster, cases[-1])}
@@ -93,7 +94,8 @@ def _cases(config: Config, workers: list[coordinator_pb2.Worker], layout: Layout
     paged = [group for group in layout.groups if not group.is_state]
     token_bytes = max(1, sum(layout.block_bytes(group) // group.block_size for group in paged))
     longest = min(MAX_AUDIT_BYTES // token_bytes, *(max(1, worker.max_tokens - NEW_TOKENS) for worker in workers))
-    edges = [config.pool(role).block_size * count for role in ROLES for count in (1, 2)] + [config.prefill.chunk_tokens]
+    block_sizes = {worker.events.block_size for worker in workers}  # which vLLM may have chosen
+    edges = [size * count for size in block_sizes for count in (1, 2)] + [config.prefill.chunk_tokens]
     edges += [group.window + extra for group in paged if group.window for extra in (0, group.block_size)]
     lengths = prompt_lengths(edges, longest)
     pools = (
@@ -107,7 +109,7 @@ def _cases(config: Config, workers: list[coordinator_pb2.Worker], layout: Layout
     prompts = [rng.choices(range(vocab_size), k=length) for length in lengths]
     routes = list(itertools.islice(itertools.cycle(pairs), len(prompts)))
     # For the prefix caches: one pair gets a prompt twice, and then twice a prompt that leaves it part of the way.
-    shared = min(longest, 3 * max(config.pool(role).block_size for role in ROLES) + 3)
+    shared = min(longest, 3 * max(block_sizes) + 3)
     first, *tails = (rng.choices(range(vocab_size), k=k) for k in (shared, shared // 3, shared // 3))
     prompts += [first, first, *(first[: shared - len(tail)] + tail for tail in tails)]
     routes += pairs[:1] * 4

@@ -6,7 +6,17 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from disagg.config.values import (
     Address,
@@ -29,6 +39,7 @@ from disagg.errors import ConfigError
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 SECRET_KEYS = ("gateway.api_key", "index.api_key", "security.token")
+LEFT_TO_VLLM = ("block_size", "cache_size", "chunk_tokens", "prefix_cache", "max_requests")  # unless they are set
 LONGEST_MATCH = 8  # tokens that the n-gram drafter compares
 
 
@@ -76,7 +87,7 @@ class ModelConfig(Section):
     revision: str | None = None
     """A branch, tag or commit on the hub. `disagg up` keeps to the commit that it finds at its start."""
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
-    """Of the weights and the KV cache."""
+    """Of the weights and the KV cache. If it is unset and both pools are vLLM's, vLLM chooses."""
     weights: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     """A name for the weights, in place of [a hash of their files](deploying.md#the-model). Change it when they do."""
     trust_remote_code: bool = False
@@ -126,7 +137,7 @@ class PoolConfig(Section):
     tensor_parallel: Annotated[Count, Field(ge=1, le=64)] = 1
     """Ranks in each worker, each a process. The pools may differ, if one's number divides the other's."""
     block_size: Annotated[Count, Field(ge=1, le=65536)] = 16
-    """Tokens in a block."""
+    """Tokens in a block. If it is unset, vLLM keeps [its own default](vllm.md#with-disagg-up), as for the next four."""
     cache_size: Size = 512 * 2**20
     """Memory for each rank's blocks and slots. Too little for the model's context lowers the length limit."""
     chunk_tokens: Annotated[Count, Field(ge=1)] = 512
@@ -153,6 +164,15 @@ class PoolConfig(Section):
             if _vllm_option(arguments, flag):
                 raise ValueError(f"{flag} would put a secret on a command line, which anyone can read. {remedy}.")
         return arguments
+
+    @model_serializer(mode="wrap")
+    def _omit_what_vllm_chooses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a default does not come back, in a copy or in another process, as if the user had set it."""
+        return {key: value for key, value in serialize(self).items() if not self.leaves_to_vllm(key)}
+
+    def leaves_to_vllm(self, key: str) -> bool:
+        """The defaults of these keys suit the reference engine on a CPU."""
+        return self.engine == "vllm" and key in LEFT_TO_VLLM and key not in self.model_fields_set
 
     def placement(self, rank: int) -> tuple[str, str | None]:
         """The device and the NIC of a rank, counted through the pool's workers."""
@@ -389,6 +409,18 @@ class Config(Section):
     security: SecurityConfig = SecurityConfig()
     store: StoreConfig = StoreConfig()
     debug: DebugConfig = DebugConfig()
+
+    @model_serializer(mode="wrap")
+    def _omit_what_vllm_chooses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        data: dict[str, Any] = serialize(self)
+        if self.leaves_dtype_to_vllm:
+            del data["model"]["dtype"]
+        return data
+
+    @property
+    def leaves_dtype_to_vllm(self) -> bool:
+        """Beside a reference pool, vLLM must take that pool's dtype in order to pair."""
+        return self.prefill.engine == self.decode.engine == "vllm" and "dtype" not in self.model.model_fields_set
 
     def pool(self, role: Role) -> PoolConfig:
         return self.prefill if role == "prefill" else self.decode

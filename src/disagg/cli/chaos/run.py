@@ -34,6 +34,7 @@ _RECOVERY_SECONDS = 300.0
 def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bool) -> bool:
     config, progress, rng = loaded.config, console(progress=True), random.Random(seed)
     changes: dict[str, object] = {f"{role}.workers": max(2, config.pool(role).workers) for role in ROLES}
+    changes["model.dtype"] = config.model.dtype  # so that vLLM computes as the reference does
     changes |= {"debug.audit": True, "transfer.stall_timeout": min(3.0, config.transfer.stall_timeout)}
     loaded = fetch_model(loaded, ["transformers"])  # first, as nothing can be compared without these weights
     with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, longest_pause=0.5) as cluster:
