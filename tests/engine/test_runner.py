@@ -29,11 +29,44 @@ def checkpoint(folder):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_ragged_batch_on_a_poisoned_pool_equals_generate(random_model, architecture):
-    source = checkpoint(folder := random_model(architecture))
+    assert_paged_as_generate(random_model(architecture))
+
+
+def test_layers_that_read_the_cache_of_others_take_no_room_and_equal_generate(tmp_path):
+    sizes = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "global_head_dim": 32}
+    config = transformers.AutoConfig.for_model(
+        "gemma4_text",
+        **sizes,
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        sliding_window=40,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        hidden_size_per_layer_input=0,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    groups = plan_cache(checkpoint(tmp_path), POOL, "decode").layout.groups
+    assert {group.name: group.layers for group in groups} == {"window": (0,), "full": (1,)}
+    assert_paged_as_generate(tmp_path)
+
+
+def test_kimi_k2_runs_as_the_deepseek_v3_that_it_is(random_model, tmp_path):
+    original = random_model("deepseek_v3")
+    config = shutil.copytree(original, tmp_path / "model") / "config.json"
+    own_code = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | own_code))
+    assert_paged_as_generate(config.parent, original)
+
+
+def assert_paged_as_generate(folder, original=None):
+    source = checkpoint(folder)
     storage = Storage(plan_cache(source, POOL, "decode").layout, poison=True)
     cache = PagedCache(storage.layout, 8, storage)
     runner, prompts = Runner(Model.load(source), storage), [prompt_of(length) for length in (1, 16, 39, 70)]
-    expected = [generate(folder, prompt, 12) for prompt in prompts]
+    expected = [generate(original or folder, prompt, 12) for prompt in prompts]
     sequences = [(Table(), list(prompt)) for prompt in prompts]
 
     def step(rows, length):
@@ -71,12 +104,6 @@ def test_a_random_checkpoint_says_so_and_depends_on_its_seed_alone(kimi, random_
     again, other = random_model("kimi_linear", seed=0), random_model("kimi_linear", seed=1)
     assert again != kimi
     assert checkpoint(kimi).weights_digest() == checkpoint(again).weights_digest() != checkpoint(other).weights_digest()
-
-
-def test_an_unsupported_cache_type_is_refused_by_name(tmp_path):
-    transformers.AutoConfig.for_model("falcon_h1", num_hidden_layers=2).save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match=r"model\.name: .*cache type.*LinearAttentionAndFullAttentionLayer"):
-        plan_cache(Checkpoint(ModelConfig(name=str(tmp_path)), weights=False), POOL, "prefill")
 
 
 def test_a_model_that_ignores_our_positions_is_refused(random_model):

@@ -20,7 +20,7 @@ from disagg.transfer.link import Link
 from disagg.v1.transfer_pb2 import End
 
 DRAFTS = {"speculative": {"method": "ngram", "tokens": 3}}
-CANNOT_SPECULATE = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid"]
+CANNOT_SPECULATE = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h"]
 
 
 def serve(cluster, model, prompt, count=8, **options):

@@ -1,7 +1,6 @@
 """Loads a transformers model, and calls it the same way whatever its architecture and version."""
 
 import inspect
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -15,6 +14,7 @@ from disagg.engine.parallel import WHOLE, Sharding
 from disagg.errors import ConfigError, SettingError
 
 DEFAULT_CONTEXT = 2**17  # for a config that states none, as is usual for recurrent models
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # model types that transformers has under another name
 
 
 @contextmanager
@@ -46,13 +46,13 @@ class Model:
     def load(cls, checkpoint: Checkpoint, sharding: Sharding = WHOLE, rank: int = 0, device: str = "cpu") -> Self:
         """With several ranks, all must have joined their group and call this together."""
         _hush()
-        _check_architecture(checkpoint)
         options: dict[str, Any] = {"device_map": device}
         if sharding.ranks > 1:  # `join_group` has chosen the device
             options = {"distributed_config": DistributedConfig(tp_size=sharding.ranks, tp_plan=sharding.plan)}
         with refusing(checkpoint, "could not be loaded as a causal language model"):
             module, report = transformers.AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
+                config=_read_config(checkpoint),
                 dtype=getattr(torch, checkpoint.dtype),
                 trust_remote_code=False,
                 use_safetensors=True,  # never a pickle
@@ -73,11 +73,9 @@ class Model:
     def outline(cls, checkpoint: Checkpoint) -> Self:
         """The model on the meta device: it has every shape and no weights."""
         _hush()
-        _check_architecture(checkpoint)
         with refusing(checkpoint, "could not be built as a causal language model"), torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
             module = transformers.AutoModelForCausalLM.from_config(
-                config,
+                _read_config(checkpoint),
                 dtype=getattr(torch, checkpoint.dtype),
                 trust_remote_code=False,
                 experts_implementation="batched_mm",  # the others branch on values
@@ -104,7 +102,9 @@ class Model:
         """The logits of each row's last `keep` tokens, on the host, and the cache. `masks` is by attention layer."""
         mask: Any = next(iter(masks.values())) if masks else None
         if masks is not None and len(set(self.layer_types)) > 1:
-            mask = {kind: masks.get(layer) for layer, kind in enumerate(self.layer_types)}
+            mask = dict.fromkeys(self.layer_types)
+            for layer, layer_mask in masks.items():  # a layer that shares another's cache takes its mask too
+                mask[self.layer_types[layer]] = layer_mask
         ids, positions = ids.to(self.device), None if positions is None else positions.to(self.device)
         arguments = {"position_ids": positions, "attention_mask": mask, self._cache_name: cache}
         output = self.module(ids, use_cache=True, logits_to_keep=keep, **arguments)
@@ -112,16 +112,29 @@ class Model:
         return logits if logits.is_meta else logits.cpu(), getattr(output, self._cache_name, None)
 
 
-def _check_architecture(checkpoint: Checkpoint) -> None:
-    """transformers' own errors would advise options that this engine does not have."""
+def _read_config(checkpoint: Checkpoint) -> Any:
+    """Refuses what this engine cannot build, as transformers' own errors would advise options that it does not have."""
     remedy = "Set engine: vllm in both pools"
     if not (checkpoint.folder / "config.json").exists():
         problem = "is in Mistral's own format, which the built-in engine does not read"
         raise SettingError("model.name", f"{checkpoint.name} {problem}. {remedy}.")
-    model_type = json.loads(checkpoint.settings.get("config.model_type", "null"))
-    if "config.auto_map" in checkpoint.settings and str(model_type) not in transformers.CONFIG_MAPPING:
-        problem = "is built by its own Python code, which the built-in engine never runs"
-        raise SettingError("model.name", f"{checkpoint.name} {problem}. {remedy}, and model.trust_remote_code.")
+    values, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.folder)
+    model_type = values.get("model_type")
+    if not model_type:
+        raise SettingError("model.name", f"the config.json of {checkpoint.name} has no model_type.")
+    if model_type in _SAME_ARCHITECTURE:
+        model_type = _SAME_ARCHITECTURE[model_type]
+        return transformers.CONFIG_MAPPING[model_type].from_dict(values | {"model_type": model_type})
+
+    if model_type in transformers.CONFIG_MAPPING:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return config
+    problem = f'transformers {transformers.__version__} has no causal language model of the type "{model_type}"'
+    if "auto_map" in values:
+        problem += f". {checkpoint.name} is built by its own Python code, which the built-in engine never runs"
+        remedy += ", and model.trust_remote_code"
+    raise SettingError("model.name", f"{problem}. {remedy}.")
 
 
 def _hush() -> None:

@@ -1,6 +1,6 @@
 """Learns what a model caches by running it on two tokens without weights."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,6 +19,8 @@ from disagg.engine.parallel import Sharding, plan_sharding
 from disagg.errors import ContractError, SettingError
 
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "attention"}
+_OTHER_TYPES = {"linear_attention", "conv", "mamba", "moe", "mlp"}  # recurrent layers, and those that cache nothing
+_SUPPORTED = "The reference engine supports full, sliding-window, MLA and recurrent layers."
 _STATE_AXES = {"mamba": ("dim", "state"), "delta": ("k", "v")}
 Kind = Literal["attention", "mla", "state"]
 
@@ -41,6 +43,7 @@ class CachePlan:
 
 def plan_cache(checkpoint: Checkpoint, pool: PoolConfig, role: Role, weights: str = "") -> CachePlan:
     model = Model.outline(checkpoint)
+    _check_layer_types(model)
     with refusing(checkpoint, "has a cache type that is not supported"):
         sharding = plan_sharding(model.module, pool.tensor_parallel, role)
         groups = _groups(model, pool.block_size, replicated=sharding.ranks > 1 and not sharding.splits_heads)
@@ -59,6 +62,15 @@ def plan_pair(checkpoint: Checkpoint, config: Config, roles: Sequence[Role] = RO
     except ContractError as error:  # they have one model, so only their ranks can differ
         raise SettingError("prefill.tensor_parallel", f"the pools cannot pair: {error}.") from None
     return plans
+
+
+def _check_layer_types(model: Model) -> None:
+    """Before the model runs, since a layer of another type may fail on our masks with an error that explains nothing."""
+    counts = Counter(kind for kind in model.layer_types if kind not in _ATTENTION_TYPES | _OTHER_TYPES)
+    if counts:
+        found = " and ".join(f"{count} {kind}" for kind, count in counts.items())
+        problem = f"{model.config.model_type} has an unsupported cache type in its {found} layers."
+        raise SettingError("model.name", f"{problem} {_SUPPORTED}")
 
 
 def _replay_group(model: Model, groups: list[Group]) -> str | None:
@@ -89,8 +101,14 @@ def _groups(model: Model, block_size: int, replicated: bool) -> list[Group]:
     alike: dict[str, list[int]] = defaultdict(list)
     shapes: dict[str, tuple[Kind, int | None, list[TensorSpec]]] = {}
     for index, layer in enumerate(cache.layers):
-        shape = _kind(model, index, layer), getattr(layer, "sliding_window", None), [*_specs(model, layer, replicated)]
-        if shape[2]:  # a layer that is only an MLP caches nothing
+        # A layer caches nothing if it is only an MLP, or reads another layer's keys and values. Depending on the
+        # version of transformers, it has a placeholder or an empty recurrent cache.
+        if type(layer).__name__ == "DummyLayer":
+            continue
+        kind = _kind(model, index, layer)
+        specs = list(_specs(model, layer, replicated))
+        if specs:
+            shape = (kind, getattr(layer, "sliding_window", None), specs)
             shapes[repr(shape)] = shape
             alike[repr(shape)].append(index)
 
@@ -109,7 +127,7 @@ def _kind(model: Model, index: int, layer: Any) -> Kind:
     declared = model.layer_types[index] if model.layer_types else "attention"
     if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or declared not in _ATTENTION_TYPES:
         problem = f"layer {index} has an unsupported cache type: {type(layer).__name__}, for {declared}."
-        raise SettingError("model.name", f"{problem} Full, sliding-window, MLA and recurrent layers are supported.")
+        raise SettingError("model.name", f"{problem} {_SUPPORTED}")
     return "mla" if getattr(model.config, "kv_lora_rank", None) and layer.keys.shape[1] == 1 else "attention"
 
 

@@ -75,6 +75,10 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _mixed("linear_attention")
     | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 16}
     | {"num_local_experts": 4, "shared_intermediate_size": 64},
+    "nemotron_h": _EXPERTS
+    | {"hybrid_override_pattern": "ME*-ME", "num_hidden_layers": 6, "head_dim": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32},
 }
 
 
