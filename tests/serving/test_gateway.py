@@ -9,13 +9,9 @@ import openai
 import pytest
 import transformers
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from hypothesis import given
-from hypothesis import strategies as st
 from support.local import LocalCluster
 from support.oracle import assert_as_generate, generate, prompt_of
 from support.waiting import eventually
-
-from disagg.gateway.text import TextStream
 
 PROMPT, CHAT = "Once upon a time, in a land far away,", [{"role": "user", "content": "Hello there"}]
 EXTRA = {"ignore_eos": True, "return_token_ids": True}
@@ -98,6 +94,61 @@ def test_a_chat_follows_the_template_and_reports_top_logprobs(chat, kimi, tokeni
     assert found == pytest.approx(logprobs.topk(4).values.flatten().tolist(), abs=1e-3)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_bytes_of_the_logprobs_are_the_answer(chat, stream):
+    reply = chat(logprobs=True, top_logprobs=20, max_completion_tokens=40, stream=stream)
+    choices = [part.choices[0] for part in (reply if stream else [reply])]
+    entries = [entry for choice in choices for entry in choice.logprobs.content]
+    text = "".join((choice.delta if stream else choice.message).content for choice in choices)
+    assert any(entry.bytes and entry.bytes[0] > 127 for entry in entries), "the answer must have parts of characters"
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == text
+    for entry in entries:
+        assert (entry.top_logprobs[0].token, entry.top_logprobs[0].bytes) == (entry.token, entry.bytes)
+        assert len({tuple(top.bytes) for top in entry.top_logprobs}) == 20
+
+
+def test_parts_of_characters_do_not_share_a_name_in_top_logprobs(complete):
+    logprobs = complete(logprobs=20).choices[0].logprobs
+    assert {len(top) for top in logprobs.top_logprobs} == {20}
+
+
+def test_stop_token_ids_end_the_answer_even_when_the_end_of_text_is_ignored(complete, tokenizer):
+    tokens = complete().choices[0].token_ids
+    end = tokens.index(tokens[9])
+    (choice,) = complete(extra_body=EXTRA | {"stop_token_ids": [tokens[9]]}).choices
+    assert (choice.token_ids, choice.finish_reason) == (tokens[: end + 1], "stop")
+    assert choice.text == tokenizer.decode(tokens[:end], skip_special_tokens=True)
+
+
+def test_a_completion_obeys_max_completion_tokens(cluster):
+    body = {"prompt": PROMPT, "max_completion_tokens": 3, "ignore_eos": True}
+    assert cluster.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 3
+
+
+def test_continuous_usage_stats_counts_in_every_chunk(complete):
+    chunks = complete(max_tokens=3, stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True})
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 3]
+
+
+def test_a_chat_stops_at_an_end_of_turn_that_only_the_tokenizer_names(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    own = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens, _ = generate(llama, own.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False), 12)
+    end = tokens.index(tokens[5])
+    assert 256 not in tokens, "the generation config's token must not come first"
+    answer = own.decode(tokens[:end])
+    own.eos_token = own.convert_ids_to_tokens(tokens[end])
+    own.save_pretrained(folder)
+    body = {"messages": CHAT, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
+    with LocalCluster(folder) as served:
+        (choice,) = served.http.post("/v1/chat/completions", json=body).json()["choices"]
+        (endless,) = served.http.post("/v1/chat/completions", json=body | {"ignore_eos": True}).json()["choices"]
+        eventually(served.is_idle)
+    assert (choice["finish_reason"], choice["token_ids"]) == ("stop", tokens[: end + 1])
+    assert choice["message"]["content"] == answer
+    assert (endless["finish_reason"], endless["token_ids"]) == ("length", tokens)
+
+
 def test_streams_add_up_to_the_whole_reply_and_end_with_the_handoff(complete, chat):
     chunks = list(complete(stream=True))
     assert "".join(chunk.choices[0].text for chunk in chunks) == complete().choices[0].text
@@ -145,20 +196,6 @@ def test_the_end_of_text_token_stops_unless_ignored(complete):
     assert (choice.token_ids, choice.finish_reason) == (endless[: endless.index(256) + 1], "stop")
 
 
-@given(st.text("aé漢🙂 ", min_size=1, max_size=20), st.lists(st.text("a漢🙂", min_size=1, max_size=3), max_size=1))
-def test_text_is_released_in_whole_characters_and_never_past_a_stop(text, stops):
-    stream, data, released = (
-        TextStream(lambda ids: bytes(ids).decode(errors="replace"), b"hi", stops),
-        text.encode(),
-        "",
-    )
-    for index, byte in enumerate(data, 1):
-        released += stream.add(byte, last=index == len(data))
-        if stream.stopped:
-            break
-    assert released == (text.partition(stops[0])[0] if stops else text)
-
-
 @pytest.mark.parametrize(
     ("route", "body", "param", "says"),
     [
@@ -182,6 +219,8 @@ def test_text_is_released_in_whole_characters_and_never_past_a_stop(text, stops)
         ("completions", {"prompt": "a", "logprobs": 21}, "logprobs", "20"),
         ("completions", {"prompt": "a", "presence_penalty": 1}, "presence_penalty", "not supported"),
         ("completions", {"prompt": "a" * 2**24}, None, "over the limit"),
+        ("completions", {"prompt": "a", "allowed_token_ids": [1]}, "allowed_token_ids", "not supported"),
+        ("chat/completions", {"messages": CHAT, "reasoning_effort": "low"}, "reasoning_effort", "chat template"),
         ("chat/completions", {"messages": []}, "messages", "at least 1"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages", "messages.0.content"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text"),

@@ -65,7 +65,7 @@ def plan_pair(checkpoint: Checkpoint, config: Config, roles: Sequence[Role] = RO
 
 
 def _check_layer_types(model: Model) -> None:
-    """Before the model runs, since a layer of another type may fail on our masks with an error that explains nothing."""
+    """Before the model runs, since another type of layer may fail on our masks with an obscure error."""
     counts = Counter(kind for kind in model.layer_types if kind not in _ATTENTION_TYPES | _OTHER_TYPES)
     if counts:
         found = " and ".join(f"{count} {kind}" for kind, count in counts.items())

@@ -17,9 +17,10 @@ from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config
 from disagg.errors import DisaggError, RequestError, UnavailableError
 from disagg.gateway.admission import Admission
+from disagg.gateway.answers import Answer, Delta, Stops
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
-from disagg.gateway.choices import Choices, Delta
+from disagg.gateway.choices import Choices
 from disagg.gateway.metrics import Metrics, Timer
 from disagg.gateway.replies import (
     DONE,
@@ -34,7 +35,8 @@ from disagg.gateway.replies import (
 )
 from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
 from disagg.gateway.status import describe_status
-from disagg.gateway.text import LONG_TEXT, TextStream, Tokenizer
+from disagg.gateway.text import LONG_TEXT, Tokenizer
+from disagg.gateway.vocabulary import Detokenizer
 from disagg.v1 import coordinator_pb2, worker_pb2
 from disagg.web import read_body
 
@@ -45,7 +47,9 @@ R = TypeVar("R", bound=GenerationRequest)
 class Gateway:
     def __init__(self, config: Config) -> None:
         checkpoint = Checkpoint(config.model, weights=False)
-        self._config, self._tokenizer, self._metrics = config, Tokenizer(checkpoint), Metrics()
+        self._config = config
+        self._tokenizer = Tokenizer(checkpoint, trust_remote_code=config.trusts_remote_code)
+        self._metrics = Metrics()
         self._model = coordinator_pb2.Model(name=config.model.name, config_digest=checkpoint.config_digest)
         self._created, self._was_complete = int(time.time()), False
         self.backend = Backend(config)
@@ -67,12 +71,12 @@ class Gateway:
         if len(request.prompt) * (request.n or 1) > MAX_CHOICES:
             raise RequestError(f"The prompts times n may be at most {MAX_CHOICES}.", "prompt")
         limit = await self._length_limit(body)
-        prompts = await asyncio.to_thread(lambda: [self._tokenizer.encode(prompt, limit) for prompt in request.prompt])
+        prompts = await asyncio.to_thread(self._encode_prompts, request, limit)
         return await _while_connected(http, self._answer(request, prompts, CompletionReply))
 
     async def _chat(self, http: Request) -> Response:
         request = self._parse(ChatRequest, body := await read_body(http, MAX_BODY_BYTES))
-        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request.messages, await self._length_limit(body))
+        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request, await self._length_limit(body))
         return await _while_connected(http, self._answer(request, [prompt], ChatReply))
 
     async def _models(self) -> Json:
@@ -109,8 +113,22 @@ class Gateway:
             raise HTTPException(404, f"That model is not served here. The model is {self._model.name}.")
         return request
 
+    def _encode_prompts(self, request: CompletionRequest, limit: int | None) -> list[list[int]]:
+        add_special = request.add_special_tokens is not False
+        return [self._tokenizer.encode(prompt, limit, add_special=add_special) for prompt in request.prompt]
+
+    def _begin_answer(self, request: GenerationRequest, index: int, prompt: list[int]) -> Answer:
+        tokenizer = self._tokenizer
+        stop_tokens = set(request.stop_token_ids or ())
+        if not request.ignore_eos:
+            stop_tokens |= tokenizer.chat_end_tokens if isinstance(request, ChatRequest) else tokenizer.end_tokens
+        stops = Stops(request.stop, stop_tokens, included=bool(request.include_stop_str_in_output))
+        detokenizer = Detokenizer(tokenizer.vocabulary, prompt, skip_special=request.skip_special_tokens is not False)
+        return Answer(index, detokenizer, stops)
+
     async def _answer(self, request: GenerationRequest, prompts: list[list[int]], kind: type[Reply]) -> Response:
-        jobs, timer = [], self._metrics.timer()
+        jobs: list[tuple[Attempts, Answer]] = []
+        timer = self._metrics.timer()
         for prompt in prompts:  # all are paired first, so that one too long is refused before any reserves blocks
             for copy in range(request.n or 1):
                 job = worker_pb2.GenerateRequest(
@@ -118,9 +136,9 @@ class Gateway:
                 )
                 attempts = Attempts(job, self._model, self._config.recovery.retries)
                 attempts.begin(await self.backend.pair(attempts.wanted()))
-                jobs.append((attempts, TextStream(self._tokenizer.decode, prompt, request.stop)))
+                jobs.append((attempts, self._begin_answer(request, len(jobs), prompt)))
 
-        reply = kind(request, self._model.name, self._tokenizer, prompts)
+        reply = kind(request, self._model.name, prompts)
         choices = Choices(self.backend, self._config.recovery, jobs)
         try:
             if request.stream:  # the headers wait for the first token, so that a refusal has its own status

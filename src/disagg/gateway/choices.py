@@ -2,34 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 
 from disagg.config.schema import RecoveryConfig
+from disagg.gateway.answers import Answer, Delta
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
 from disagg.gateway.recovery import generate
-from disagg.gateway.text import TextStream
 from disagg.v1 import worker_pb2 as pb
-
-
-@dataclass(frozen=True)
-class Delta:
-    """One token of one choice."""
-
-    index: int
-    token: pb.Token
-    text: str
-    offset: int  # of the token, in the choice's text
-    finish_reason: str | None
 
 
 class Choices:
     """They start at once. The owner must call `cancel`, whatever happens."""
 
-    def __init__(self, backend: Backend, config: RecoveryConfig, jobs: Sequence[tuple[Attempts, TextStream]]) -> None:
+    def __init__(self, backend: Backend, config: RecoveryConfig, jobs: Sequence[tuple[Attempts, Answer]]) -> None:
         self._backend, self._config = backend, config
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._tasks = [asyncio.create_task(self._run(index, *job)) for index, job in enumerate(jobs)]
+        self._tasks = [asyncio.create_task(self._run(attempts, answer)) for attempts, answer in jobs]
         self._unfinished = len(jobs)
 
     def __aiter__(self) -> AsyncIterator[Delta]:
@@ -47,12 +35,11 @@ class Choices:
         for task in self._tasks:
             task.cancel()
 
-    async def _run(self, index: int, attempts: Attempts, text: TextStream) -> None:
+    async def _run(self, attempts: Attempts, answer: Answer) -> None:
         def deliver(token: pb.Token) -> bool:
-            offset, released = text.length, text.add(token.id, last=token.HasField("finish_reason"))
-            reason = "stop" if text.stopped else token.finish_reason or None
-            self._deltas.put_nowait(Delta(index, token, released, offset, reason))
-            return reason is not None
+            for delta in answer.add(token):
+                self._deltas.put_nowait(delta)
+            return answer.finished
 
         try:
             await generate(self._backend, attempts, self._config, deliver)

@@ -20,9 +20,9 @@ from disagg.errors import (
     RequestError,
     UnavailableError,
 )
-from disagg.gateway.choices import Delta
-from disagg.gateway.requests import GenerationRequest
-from disagg.gateway.text import Tokenizer
+from disagg.gateway.answers import Delta
+from disagg.gateway.requests import GenerationRequest, StreamOptions
+from disagg.gateway.vocabulary import Spelling
 
 Json = dict[str, Any]
 DONE = "data: [DONE]\n\n"
@@ -74,8 +74,9 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: GenerationRequest, model: str, tokenizer: Tokenizer, prompts: list[list[int]]) -> None:
-        self._request, self._tokenizer, self._prompts = request, tokenizer, prompts
+    def __init__(self, request: GenerationRequest, model: str, prompts: list[list[int]]) -> None:
+        self._request = request
+        self._prompts = prompts
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._deltas: list[list[Delta]] = [[] for _ in range(len(prompts) * (request.n or 1))]
 
@@ -93,15 +94,23 @@ class Reply(ABC):
         """For the delta added last."""
         first = len(self._deltas[delta.index]) == 1
         chunk = self._envelope(self.chunk_object, [self._choice([delta], streaming=True, first=first)], first=first)
-        return chunk | {"disagg": fields_of(delta.token.report)} if delta.finish_reason else chunk
+        options = self._request.stream_options or StreamOptions()
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        if delta.finish_reason:
+            chunk["disagg"] = fields_of(delta.token.report)
+        return chunk
 
     def usage_chunk(self) -> Json:
         return {**self._envelope(self.chunk_object, [], first=False), **self._totals()}
 
     def _totals(self) -> Json:
-        prompt, completion = sum(map(len, self._prompts)), sum(map(len, self._deltas))
-        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return {"usage": usage, "disagg": fields_of(self._deltas[0][-1].token.report)}
+        return {"usage": self._usage(), "disagg": fields_of(self._deltas[0][-1].token.report)}
+
+    def _usage(self) -> Json:
+        prompt = sum(map(len, self._prompts))
+        completion = sum(map(len, self._deltas))
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _envelope(self, kind: str, choices: list[Json], *, first: bool) -> Json:
         return {**self._head, "object": kind, "choices": choices}
@@ -116,9 +125,6 @@ class Reply(ABC):
         return (
             choice | {"token_ids": [delta.token.id for delta in deltas]} if self._request.return_token_ids else choice
         )
-
-    def _scored(self, token: int, logprob: float) -> tuple[str, float]:
-        return self._tokenizer.token_text(token), max(logprob, _LEAST_LOGPROB)
 
     @abstractmethod
     def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json: ...
@@ -136,17 +142,20 @@ class CompletionReply(Reply):
         return {"text": text}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        chosen = [self._scored(delta.token.id, delta.token.logprob) for delta in deltas]
-        tops: list[dict[str, float]] = [{} for _ in deltas]
-        for top, delta, own in zip(tops, deltas, chosen, strict=True):
-            for text, logprob in [*(self._scored(other.token, other.logprob) for other in delta.token.top), own]:
-                top.setdefault(text, logprob)  # parts of characters all read alike; the likeliest stands for them
         return {
-            "tokens": [text for text, _ in chosen],
-            "token_logprobs": [logprob for _, logprob in chosen],
-            "top_logprobs": tops,
+            "tokens": [delta.spelling.name for delta in deltas],
+            "token_logprobs": [_finite(delta.token.logprob) for delta in deltas],
+            "top_logprobs": [self._top(delta) for delta in deltas],
             "text_offset": [delta.offset for delta in deltas],
         }
+
+    def _top(self, delta: Delta) -> dict[str, float]:
+        """The chosen token is always among them. Where two tokens read alike, the likelier stands for both."""
+        top: dict[str, float] = {}
+        for spelling, other in zip(delta.top, delta.token.top, strict=True):
+            top.setdefault(spelling.name, _finite(other.logprob))
+        top.setdefault(delta.spelling.name, _finite(delta.token.logprob))
+        return top
 
 
 class ChatReply(Reply):
@@ -162,12 +171,17 @@ class ChatReply(Reply):
         return {"delta" if streaming else "message": {**({"role": "assistant"} if first else {}), "content": text}}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            text, logprob = self._scored(token, logprob)
-            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+        content = []
+        for delta in deltas:
+            others = zip(delta.top, delta.token.top, strict=True)
+            top = [_chat_logprob(spelling, other.logprob) for spelling, other in others]
+            content.append(_chat_logprob(delta.spelling, delta.token.logprob) | {"top_logprobs": top})
+        return {"content": content}
 
-        tokens = [delta.token for delta in deltas]
-        tops = [[entry(other.token, other.logprob) for other in token.top] for token in tokens]
-        return {
-            "content": [entry(t.id, t.logprob) | {"top_logprobs": top} for t, top in zip(tokens, tops, strict=True)]
-        }
+
+def _chat_logprob(spelling: Spelling, logprob: float) -> Json:
+    return {"token": spelling.name, "logprob": _finite(logprob), "bytes": list(spelling.data)}
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)

@@ -1,8 +1,14 @@
-"""The bodies of the OpenAI requests, and their limits."""
+"""The bodies of the OpenAI requests, and their limits.
 
-from typing import Annotated, Any, Literal, Self
+Ignoring a field could give a wrong answer in silence. So each part of a body declares the fields that it obeys, and
+lists those that cannot change an answer. Any other field is refused by name, unless it is null.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from disagg.errors import RequestError
 from disagg.v1 import worker_pb2 as pb
@@ -15,44 +21,96 @@ TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+Neutral = Mapping[str, tuple[object, ...]]
 
-# Parameters that would change the answer and are not implemented, with the values at which they change nothing.
-# Ignoring them would give a wrong answer in silence. Any other unknown parameter is ignored.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+# With any value, these say who asks, what to record, or how soon to answer.
+_IGNORED = frozenset(
+    {
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "priority",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "session_id",
+        "store",
+        "stream_interval",
+        "user",
+    }
+)
+# OpenAI's and vLLM's fields that are not implemented, with the values at which they ask for nothing.
+_NEUTRAL: Neutral = {
+    "bad_words": ([],),
     "best_of": (1,),
     "echo": (False,),
     "frequency_penalty": (0,),
+    "function_call": ("none", "auto"),
     "functions": ([],),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
     "logit_bias": ({},),
     "min_p": (0,),
     "min_tokens": (0,),
+    "modalities": (["text"],),
     "presence_penalty": (0,),
-    "prompt_logprobs": (),
     "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
-    "stop_token_ids": ([],),
+    "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
     "suffix": ("",),
+    "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_k": (0, -1),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
 }
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    _ignored: ClassVar[frozenset[str]] = frozenset()
+    _neutral: ClassVar[Neutral] = {}
+
+    @model_validator(mode="after")
+    def _refuse_what_is_not_obeyed(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value is None or name in self._ignored or value in self._neutral.get(name, ()):
+                continue
+            raise PydanticCustomError("unsupported", "This field is not supported", {"name": name})
+        return self
 
 
 class StreamOptions(_Body):
+    _ignored = frozenset({"include_obfuscation"})
+
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class GenerationRequest(_Body):
+    _ignored = _IGNORED
+    _neutral = _NEUTRAL
+
     model: str | None = None
     max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: Annotated[list[Stop], Field(max_length=64)] = []
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     ignore_eos: bool | None = None
@@ -62,35 +120,26 @@ class GenerationRequest(_Body):
     @field_validator("stop", mode="before")
     @classmethod
     def _stop_is_a_list(cls, value: Any) -> Any:
-        return [] if value in (None, "") else [value] if isinstance(value, str) else value
+        if value in (None, ""):
+            return []
+        return [value] if isinstance(value, str) else value
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            request = cls.model_validate_json(body)
+            return cls.model_validate_json(body)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"][:1] if first["loc"][:1] == ("prompt",) else first["loc"]))
-            problem = first["msg"].removeprefix("Value error, ")
-            raise RequestError(f"{where or 'The body'}: {problem}.", str(first["loc"][0]) if where else None) from None
-        for name, value in (request.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"{name} is not supported.", name)
-        return request
+            raise _describe(error) from None
 
     @property
     def top_logprobs_wanted(self) -> int | None:
         """None if no log-probabilities are wanted at all."""
         raise NotImplementedError
 
-    @property
-    def length(self) -> int | None:
-        return self.max_tokens
-
     def sampling(self, copy: int) -> pb.Sampling:
         """For one of a prompt's `n` copies, each of which has a seed of its own."""
         return pb.Sampling(
-            max_tokens=self.length,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
             temperature=1.0 if self.temperature is None else self.temperature,
             top_p=self.top_p or 1.0,
             seed=None if self.seed is None else (self.seed + copy + 2**63) % 2**64 - 2**63,
@@ -103,6 +152,7 @@ class CompletionRequest(GenerationRequest):
     prompt: list[str] | list[list[TokenId]]
     max_tokens: Length | None = 16
     logprobs: Top | None = None
+    add_special_tokens: bool | None = None
 
     @field_validator("prompt", mode="wrap")
     @classmethod
@@ -118,30 +168,91 @@ class CompletionRequest(GenerationRequest):
         return self.logprobs
 
 
+class TextPart(_Body):
+    _ignored = frozenset({"annotations", "cache_control", "id", "index", "prompt_cache_breakpoint"})
+
+    type: Literal["text"]
+    text: str
+
+
 class Message(_Body):
+    _ignored = frozenset({"annotations", "cache_control", "id"})
+    _neutral: ClassVar[Neutral] = {"partial": (False,), "prefix": (False,), "refusal": ("",), "tool_calls": ([],)}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
+    content: list[TextPart]
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
-    def _join_parts(cls, value: Any) -> Any:
+    def _content_is_parts(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [{"type": "text", "text": value}]
         if not isinstance(value, list):
-            return value
-        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in value):
-            raise ValueError("Only text parts are supported")
-        return "\n".join(part["text"] for part in value)
+            raise ValueError("It must be a string or a list of text parts")
+        return value
+
+    def turn(self) -> dict[str, str]:
+        """As chat templates take it."""
+        reasoning = self.reasoning or self.reasoning_content
+        fields = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content),
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class ChatRequest(GenerationRequest):
+    _neutral: ClassVar[Neutral] = {**_NEUTRAL, "add_special_tokens": (False,)}
+
     messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Length | None = None
     logprobs: bool | None = None
     top_logprobs: Top | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     @property
     def top_logprobs_wanted(self) -> int | None:
-        return (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
+        if self.top_logprobs:
+            return self.top_logprobs
+        return 0 if self.logprobs else None
 
-    @property
-    def length(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    def template_arguments(self) -> dict[str, Any]:
+        """`reasoning_effort` also turns thinking on or off, as it does in vLLM."""
+        arguments = dict(self.chat_template_kwargs or {})
+        if self.reasoning_effort:
+            arguments["reasoning_effort"] = self.reasoning_effort
+            arguments.setdefault("enable_thinking", self.reasoning_effort != "none")
+        if self.documents:
+            arguments["documents"] = self.documents
+        if self.continue_final_message:
+            if self.add_generation_prompt:
+                problem = "continue_final_message and add_generation_prompt cannot both be true."
+                raise RequestError(problem, "continue_final_message")
+            arguments["continue_final_message"] = True
+            arguments["add_generation_prompt"] = False
+        else:
+            arguments["add_generation_prompt"] = self.add_generation_prompt is not False
+        return arguments
+
+
+def _describe(error: ValidationError) -> RequestError:
+    first = error.errors()[0]
+    path = [str(step) for step in first["loc"]]
+    if first["type"] == "unsupported":
+        path.append(first["ctx"]["name"])
+        return RequestError(f"{'.'.join(path)} is not supported.", path[0])
+    problem = first["msg"].removeprefix("Value error, ")
+    if not path:
+        return RequestError(f"The body: {problem}.")
+    return RequestError(f"{'.'.join(path)}: {problem}.", path[0])

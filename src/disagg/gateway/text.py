@@ -1,98 +1,162 @@
-"""Text to tokens, and tokens back to text as they arrive."""
+"""The model's tokenizer: prompts and chats to tokens, and which tokens end an answer."""
 
-import functools
-from collections.abc import Callable, Sequence
+import inspect
+import json
+from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from disagg.checkpoint import Checkpoint
 from disagg.errors import RequestError, SettingError
-from disagg.gateway.requests import Message
+from disagg.gateway.requests import ChatRequest
+from disagg.gateway.vocabulary import Vocabulary
 
 LONG_TEXT = 2**16  # characters
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what half a character decodes to
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_END_NAMES = ("eos_token", "eot_token")
+_TEMPLATE_INPUTS = {"messages", "conversations"}  # what transformers gives a template beside its own parameters
+_SAMPLE_ANSWER = "Sample answer"
 
 
 class Tokenizer:
-    """The model's own. A checkpoint that has none takes token ids only, and its text is empty."""
+    """A checkpoint that has none takes token ids only, and its text is empty.
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._inner: Any = None
-        if any(checkpoint.folder.glob("tokenizer*")) or any(checkpoint.folder.glob("vocab*")):
-            import transformers
+    Engines stop at the tokens that the model's generation config names. `end_tokens` and `chat_end_tokens` are those
+    that the tokenizer's files name, which many checkpoints leave out of it.
+    """
 
-            transformers.logging.set_verbosity_error()
-            try:
-                self._inner = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            except Exception as error:
-                raise SettingError(
-                    "model.name", f"the tokenizer of {checkpoint.name} does not load: {error}"
-                ) from error
-        self.token_text: Callable[[int], str] = functools.cache(lambda token: self.decode([token], special=True))
+    def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool = False) -> None:
+        self._inner = _load(checkpoint, trust_remote_code)
+        self.vocabulary = Vocabulary(self._inner)
+        self.end_tokens: set[int] = set()
+        self.chat_end_tokens: set[int] = set()
+        if self._inner is not None:
+            self.end_tokens = self._named_end_tokens(checkpoint.folder)
+            self.chat_end_tokens = self.end_tokens | self._template_end_tokens()
 
-    def encode(self, prompt: str | list[int], limit: int | None = None) -> list[int]:
+    def encode(self, prompt: str | list[int], limit: int | None = None, *, add_special: bool = True) -> list[int]:
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
-        return self._encode(prompt, "prompt", limit, special=True) if isinstance(prompt, str) else prompt
+        if not isinstance(prompt, str):
+            return prompt
+        inner = self._require("prompt")
+        self._refuse_far_too_long(prompt, limit, "prompt")
+        return list(inner.encode(prompt, add_special_tokens=add_special))
 
-    def encode_chat(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
-        inner = self._require("messages")
-        if not inner.chat_template:
-            raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
-        turns = [{"role": "system" if m.role == "developer" else m.role, "content": m.content} for m in messages]
+    def encode_chat(self, request: ChatRequest, limit: int | None = None) -> list[int]:
+        self._check_template(request)
+        turns = [message.turn() for message in request.messages]
+        arguments = request.template_arguments()
+        if limit:
+            self._refuse_far_too_long(self._apply_template(turns, tokenize=False, **arguments), limit, "messages")
+        # The tokenizer goes from messages to tokens itself, since some keep users' text from becoming special tokens.
+        return list(self._apply_template(turns, tokenize=True, return_dict=False, **arguments))
+
+    def _apply_template(self, turns: list[dict[str, str]], **arguments: Any) -> Any:
         try:
-            text = inner.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from None
-        return self._encode(text, "messages", limit, special=False)
+            return self._inner.apply_chat_template(turns, **arguments)
+        except Exception as error:  # a template is a program, and a request's values can make it raise anything
+            cause = str(error).partition("\n")[0]
+            raise RequestError(f"The model's chat template refuses this request: {cause}", "messages") from None
 
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        if self._inner is None:
-            return " ".join(f"token_id:{token}" for token in tokens) if special else ""
-        return str(self._inner.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+    def _check_template(self, request: ChatRequest) -> None:
+        from transformers import PreTrainedTokenizerBase
 
-    def _encode(self, text: str, param: str, limit: int | None, *, special: bool) -> list[int]:
-        """A text that is far over `limit` tokens is refused from its start alone."""
-        inner, size = self._require(param), LONG_TEXT
+        inner = self._require("messages")
+        standard = PreTrainedTokenizerBase.apply_chat_template
+        if not inner.chat_template and type(inner).apply_chat_template is standard:
+            raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
+
+        reserved = _TEMPLATE_INPUTS | set(inspect.signature(standard).parameters)
+        for name in request.chat_template_kwargs or ():
+            if name in reserved:
+                problem = f"chat_template_kwargs.{name} is not supported, as it is not a variable of the template."
+                raise RequestError(problem, "chat_template_kwargs")
+
+        source = str(inner.chat_template)
+        if request.reasoning_effort and "reasoning_effort" not in source and "enable_thinking" not in source:
+            raise RequestError("reasoning_effort is not supported by this model's chat template.", "reasoning_effort")
+        if request.documents and "documents" not in source:
+            raise RequestError("documents is not supported by this model's chat template.", "documents")
+
+    def _refuse_far_too_long(self, text: str, limit: int | None, param: str) -> None:
+        """From its start alone, since tokenizing all of it would be slow."""
+        size = LONG_TEXT
         while limit and size < len(text):
-            if (count := len(inner.encode(text[:size]))) > 2 * limit + 64:
+            count = len(self._inner.encode(text[:size]))
+            if count > 2 * limit + 64:
                 found = f"the prompt's first {size} characters are {count} tokens"
                 raise RequestError(f"The maximum context length is {limit} tokens, but {found}.", param)
             size *= 4
-        return list(inner.encode(text, add_special_tokens=special))
 
     def _require(self, param: str) -> Any:
         if self._inner is None:
             raise RequestError("This model has no tokenizer. Send token ids to /v1/completions.", param)
         return self._inner
 
+    def _named_end_tokens(self, folder: Path) -> set[int]:
+        """The files are read here too, because transformers skips the second when the first lists added tokens."""
+        names = [self._inner.eos_token]
+        for file in _SETTINGS_FILES:
+            settings = _read_settings(folder / file)
+            for key in _END_NAMES:
+                name = settings.get(key)
+                names.append(name.get("content") if isinstance(name, dict) else name)
+        tokens = self._inner.get_vocab()
+        return {tokens[name] for name in names if isinstance(name, str) and name in tokens}
 
-class TextStream:
-    """One choice's text. It holds back half a character, and anything that may be the start of a stop string."""
+    def _template_end_tokens(self) -> set[int]:
+        """The special token with which the chat template closes an answer, if there is no doubt about it.
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._decode, self._stops = decode, stops
-        # Tokens are decoded after some that came before, since a tokenizer may drop the space that starts a text.
-        self._before = [] if decode(prompt[-4:]).endswith(_UNFINISHED) else list(prompt[-4:])
-        self._waiting: list[int] = []
-        self._held = ""
-        self.length = 0  # of all the text so far, released or not
-        self.stopped = False
+        A template that opens an answer with special tokens of its own may close the model's reasoning with the same
+        token as its answer. Stopping there would lose the answer.
+        """
+        question = [{"role": "user", "content": "Sample question"}]
+        answered = [*question, {"role": "assistant", "content": _SAMPLE_ANSWER}]
+        try:
+            prompt = self._apply_template(question, tokenize=False, add_generation_prompt=True)
+            whole = self._apply_template(answered, tokenize=False, add_generation_prompt=False)
+        except RequestError:
+            return set()
+        if not whole.startswith(prompt):
+            return set()
+        opening, _, closing = whole.removeprefix(prompt).partition(_SAMPLE_ANSWER)
+        special = {name: token for token, name in self.vocabulary.special.items()}
+        if any(name in opening for name in special):
+            return set()
+        closing = closing.strip().removesuffix(self._inner.eos_token or "").strip()
+        return {special[closing]} if closing in special else set()
 
-    def add(self, token: int, *, last: bool) -> str:
-        """The text that is now certain."""
-        self._waiting.append(token)
-        text = self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
-        if last or (text and not text.endswith(_UNFINISHED)):
-            self._before, self._waiting = self._waiting, []
-            self._held += text
-            self.length += len(text)
 
-        if matches := [index for stop in self._stops if (index := self._held.find(stop)) >= 0]:
-            self.stopped = True
-            return self._held[: min(matches)]
-        starts = (i for i in range(len(self._held)) if any(stop.startswith(self._held[i:]) for stop in self._stops))
-        certain = len(self._held) if last else next(starts, len(self._held))
-        released, self._held = self._held[:certain], self._held[certain:]
-        return released
+def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    folder = checkpoint.folder
+    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
+        return None
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    classes = _read_settings(folder / "tokenizer_config.json").get("auto_map") or {}
+    has_code = isinstance(classes, list) or "AutoTokenizer" in classes
+    lacks_trust = has_code and not trust_remote_code
+    problem = (
+        f"the tokenizer of {checkpoint.name} is Python code that comes with it. Set this to true to run that code."
+    )
+    if lacks_trust and not (folder / "tokenizer.json").exists():  # transformers might guess at a tokenizer
+        raise SettingError("model.trust_remote_code", problem)
+    try:
+        # mistral-common's tokenizer, which transformers prefers where that is installed, hides its tokens' bytes.
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except Exception as error:
+        if lacks_trust:
+            raise SettingError("model.trust_remote_code", problem) from error
+        raise SettingError("model.name", f"the tokenizer of {checkpoint.name} does not load: {error}") from error
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SettingError("model.name", f"{path} is not readable: {error}") from None

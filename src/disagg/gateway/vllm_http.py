@@ -15,6 +15,14 @@ from disagg.v1 import worker_pb2 as pb
 from disagg.vllm_protocol import Offer
 
 Json = dict[str, Any]
+# vLLM takes whichever of these a request leaves out from the checkpoint's generation config.
+_NEUTRAL_SAMPLING = {
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 class VllmClient:
@@ -43,14 +51,11 @@ class VllmClient:
             "max_tokens": sampling.max_tokens or request.pairing.max_tokens - len(request.tokens),  # null would be 16
             "temperature": sampling.temperature,
             "top_p": sampling.top_p or 1.0,
-            # vLLM cannot skip what a seed has drawn, so a resumed answer takes another.
-            "seed": sampling.seed ^ request.generated if sampling.HasField("seed") else None,
+            "seed": _seed(request),
             "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,
             "ignore_eos": sampling.ignore_eos,
             "kv_transfer_params": offer and offer.model_dump(),
-            "top_k": 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,  # or a checkpoint's defaults would apply
+            **_NEUTRAL_SAMPLING,
             **dict.fromkeys(("stream", "return_token_ids", "return_tokens_as_token_ids"), True),
         }
         with _calling(peer):
@@ -72,6 +77,15 @@ class VllmClient:
 
 def _url(peer: coordinator_pb2.Peer) -> str:
     return f"http://{peer.http_address}/v1/completions"
+
+
+def _seed(request: pb.GenerateRequest) -> int | None:
+    if not request.sampling.HasField("seed"):
+        return None
+    seed = (
+        request.sampling.seed ^ request.generated
+    )  # vLLM cannot skip what a seed has drawn, so a resume takes another
+    return 2**63 - 1 if seed == -1 else seed  # to vLLM, -1 is no seed
 
 
 def _prompt(request: pb.GenerateRequest) -> Json:
