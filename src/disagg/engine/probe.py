@@ -20,7 +20,7 @@ from disagg.errors import ContractError, SettingError
 
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "attention"}
 _OTHER_TYPES = {"linear_attention", "conv", "mamba", "moe", "mlp"}  # recurrent layers, and those that cache nothing
-_SUPPORTED = "The reference engine supports full, sliding-window, MLA and recurrent layers."
+_SUPPORTED = "The built-in engine supports full, sliding-window, MLA and recurrent layers."
 _STATE_AXES = {"mamba": ("dim", "state"), "delta": ("k", "v")}
 Kind = Literal["attention", "mla", "state"]
 
