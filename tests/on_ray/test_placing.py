@@ -1,11 +1,17 @@
 """What a worker is told on Ray. No GPU is needed to check that."""
 
+import contextlib
+import dataclasses
+
 import pytest
+import zmq
 from support.commands import run, write_config
 from support.local import free_address
 
 from disagg import ConfigError
-from disagg.cli.launch.ray import check_fit, needs_of, on_node
+from disagg.cli.launch.delivery import ConfigReceiver, ConfigSender
+from disagg.cli.launch.keeper import on_node
+from disagg.cli.launch.ray import check_fit, needs_of
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config
 
@@ -37,3 +43,14 @@ def test_no_cluster_is_a_quick_error(tmp_path):
     result = run("up", write_config(tmp_path), "--ray", free_address())
     assert "no Ray cluster answers" in result.stderr or "`ray` extra" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_config_is_taken_only_from_one_who_has_the_public_key():
+    config = b'{"token": "sesame"}'
+    with contextlib.ExitStack() as stack:
+        receiver = stack.enter_context(contextlib.closing(ConfigReceiver("127.0.0.1")))
+        stranger = dataclasses.replace(receiver.recipient, public_key=zmq.curve_keypair()[0])
+        stack.enter_context(contextlib.closing(ConfigSender(stranger, b"{}")))
+        assert receiver.receive(0.2) is None
+        stack.enter_context(contextlib.closing(ConfigSender(receiver.recipient, config)))
+        assert receiver.receive(60) == config

@@ -2,52 +2,20 @@
 
 import itertools
 import json
-import os
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
-from support.commands import is_running, run, up, write_config
+from support.commands import run, up, write_config
 from support.local import free_address, greedy
 from support.oracle import assert_as_generate, prompt_of
+from support.ray_nodes import ours
 from support.waiting import eventually
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 POOL = {"cache_size": "8MiB", "chunk_tokens": 40}
-
-
-@pytest.fixture
-def nodes(tmp_path, monkeypatch):
-    if [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"]:
-        pytest.skip("Ray calls outside addresses, so it runs only where there is nothing but loopback")
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    with socket.create_server(("127.0.0.1", 0)) as sink:
-        for name, value in {
-            "HOME": tmp_path,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
-            "RAY_USAGE_STATS_ENABLED": 0,
-            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{sink.getsockname()[1]}",
-            "RES_OPTIONS": "attempts:0",
-        }.items():
-            monkeypatch.setenv(name, str(value))
-        cluster = pytest.importorskip("ray.cluster_utils").Cluster()
-        try:
-            cluster.add_node(num_cpus=2, node_ip_address="127.0.0.1", include_dashboard=False)
-            cluster.add_node(num_cpus=2, node_ip_address="127.0.0.2")
-            yield cluster
-        finally:
-            cluster.shutdown()
-
-
-def ours():
-    """Every process of disagg's on this network."""
-    here = os.readlink("/proc/self/ns/net")
-    found = (p for p in psutil.process_iter(["cmdline"]) if "disagg" in (p.info["cmdline"] or ()) and is_running(p))
-    return [process for process in found if os.readlink(f"/proc/{process.pid}/ns/net") == here]
 
 
 def test_verify_passes_and_a_lack_of_resources_is_named(nodes, kimi, tmp_path):

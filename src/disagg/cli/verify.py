@@ -17,7 +17,6 @@ from disagg import wire
 from disagg.checkpoint import Checkpoint
 from disagg.cli.interrupts import interruptible
 from disagg.cli.launch.cluster import Cluster
-from disagg.cli.launch.model import fetch_model
 from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
@@ -51,8 +50,7 @@ class Case:
 def run_verify(loaded: Loaded, ray: str | None, as_json: bool) -> bool:
     changes = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     progress = console(progress=True)
-    loaded = fetch_model(loaded, ["transformers"])  # first, as nothing can be compared without these weights
-    with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, ray) as cluster:
+    with interruptible(), Cluster(apart(loaded, changes), progress, ray, is_trial=True) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 

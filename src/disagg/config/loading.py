@@ -196,6 +196,8 @@ def _explain(key: str, details: ErrorDetails) -> str:
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
             return f"no such key. {_suggest(key)}"
+        case "value_error" if details["input"] is None and _holds_a_value(key):
+            return "it has no value. Give it one, or remove the key."
         case "value_error":
             return str(details["ctx"]["error"])
         case "missing":

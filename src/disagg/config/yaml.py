@@ -76,6 +76,8 @@ def _explain(error: MarkedYAMLError, text: str) -> str:
     line_start = place - error.problem_mark.column
     if "{{" in text[line_start : place + 2]:
         return not_expanded("{{ ... }}")
+    if text.startswith("```", place):
+        return "this is not valid YAML: remove the ``` lines, which are Markdown's."
     if re.match(r"%\w+%", text[place:]):
         return not_expanded("%NAME%")
     problem = str(error.problem).replace("character '\\t' that cannot start any token", "a tab; indent with spaces")

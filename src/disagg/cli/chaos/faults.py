@@ -5,7 +5,9 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 from collections import Counter
+from collections.abc import Iterator
 from typing import cast
 
 from disagg.cli.chaos import footprint
@@ -68,14 +70,19 @@ class Faults:
     async def _pause(self, name: str, pids: list[int]) -> None:
         """Half are over before anyone gives it up."""
         try:
-            _signal(pids, signal.SIGSTOP)
-            await asyncio.sleep(self._cluster.config.transfer.stall_timeout * self._rng.uniform(0.1, 2.0))
+            with paused(pids):
+                await asyncio.sleep(self._cluster.config.transfer.stall_timeout * self._rng.uniform(0.1, 2.0))
         finally:
-            _signal(pids, signal.SIGCONT)
             self._paused.remove(name)
 
 
-def _signal(pids: list[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
+@contextlib.contextmanager
+def paused(pids: list[int]) -> Iterator[None]:
+    """A shell resumes them when its input closes. So they cannot stay frozen, even if this process is killed."""
+    command = ["sh", "-c", 'read -r _; kill -CONT "$@"', "sh", *map(str, pids)]
+    nowhere = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
+        yield

@@ -16,7 +16,6 @@ from disagg.cli.chaos.faults import SURVIVORS, Faults
 from disagg.cli.chaos.load import NEW_TOKENS, Load
 from disagg.cli.interrupts import interruptible
 from disagg.cli.launch.cluster import POLL_SECONDS, Cluster
-from disagg.cli.launch.model import fetch_model
 from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.status import fetch_status
@@ -36,8 +35,7 @@ def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bo
     changes: dict[str, object] = {f"{role}.workers": max(2, config.pool(role).workers) for role in ROLES}
     changes["model.dtype"] = config.model.dtype  # so that vLLM computes as the reference does
     changes |= {"debug.audit": True, "transfer.stall_timeout": min(3.0, config.transfer.stall_timeout)}
-    loaded = fetch_model(loaded, ["transformers"])  # first, as nothing can be compared without these weights
-    with interruptible(), apart(loaded, changes) as own, Cluster(own, progress, longest_pause=0.5) as cluster:
+    with interruptible(), Cluster(apart(loaded, changes), progress, is_trial=True, longest_pause=0.5) as cluster:
         from disagg.engine.comparison import compare
         from disagg.engine.model import Model
 

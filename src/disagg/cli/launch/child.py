@@ -1,6 +1,7 @@
 """One of the processes of `disagg up`, on this machine. cli/process.py is its other end."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from disagg.cli.launch.scratch import Scratch
 from disagg.config.loading import Loaded
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 
@@ -23,21 +25,32 @@ class Process(Protocol):
         """Kill it, unless it exits by that time on the monotonic clock."""
 
 
-class Child:
-    """`name` is a command's, and for a worker also has its number. The model's files must be on this machine."""
+def in_scratch(loaded: Loaded, scratch: Scratch) -> Loaded:
+    return loaded.override({"store.path": str(scratch.folder / "store")}, "disagg verify")
 
-    def __init__(self, name: str, loaded: Loaded, flags: Sequence[str] = ()) -> None:
+
+class Child:
+    """`name` is a command's, and for a worker also has its number. With `scratch`, it keeps its files there."""
+
+    def __init__(self, name: str, loaded: Loaded, flags: Sequence[str] = (), scratch: Scratch | None = None) -> None:
         command, _, index = name.partition("-")
-        self._name, self._last_words = name, tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+        self._name = name
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+        environment = dict(os.environ)
+        if scratch:
+            environment["TMPDIR"] = str(scratch.folder)
+            loaded = in_scratch(loaded, scratch)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "disagg", command, *(["--id", name] if index else []), *flags, "--launched"],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._last_words,
+            env=environment,
+            pass_fds=[scratch.lock] if scratch else [],
             start_new_session=True,  # Ctrl-C is for the launcher, which stops them in its own time
         )
         self.pid = self._process.pid
-        if self._process.stdin:
+        if self._process.stdin:  # not an argument, as it holds secrets
             self._process.stdin.write(loaded.model_dump_json().encode() + b"\n")
 
     def signal(self, number: int) -> None:

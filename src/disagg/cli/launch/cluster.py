@@ -10,12 +10,13 @@ from rich.console import Console
 
 from disagg import bearer
 from disagg.addresses import bind, is_loopback, is_wildcard, reserve
-from disagg.cli.launch.child import Child, Process
+from disagg.cli.launch.child import Child, Process, in_scratch
 from disagg.cli.launch.machines import Machines, ThisMachine
 from disagg.cli.launch.model import fetch_model
 from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.launch.ray import OnRay
 from disagg.cli.launch.resizing import Resizer, joining, leaving
+from disagg.cli.launch.scratch import Scratch, new_scratch_id
 from disagg.cli.launch.supervisor import Supervisor
 from disagg.cli.status import fetch_status, ready_workers
 from disagg.config.loading import Loaded
@@ -31,26 +32,42 @@ class Cluster:
     """A context manager: entering returns once every process is ready.
 
     `config` then has the ports that were chosen, and the model's commit. With `ray`, the workers run on that cluster.
-    The other processes always run here, where clients look for them.
+    The other processes always run here, where clients look for them. A trial cluster has an embedded store of its
+    own, and leaves no file on any machine.
     """
 
-    def __init__(self, loaded: Loaded, console: Console, ray: str | None = None, longest_pause: float = 30.0) -> None:
-        self._loaded, self._console, self._ray, self._started = loaded, console, ray, time.monotonic()
+    def __init__(
+        self,
+        loaded: Loaded,
+        console: Console,
+        ray: str | None = None,
+        *,
+        is_trial: bool = False,
+        longest_pause: float = 30.0,
+    ) -> None:
+        self._loaded = loaded
+        self._console = console
+        self._ray = ray
+        self._scratch_id = new_scratch_id() if is_trial else None
+        self._scratch: Scratch | None = None
+        self._started = time.monotonic()
         self._supervisor = Supervisor(self._spawn, self._say, longest_pause)
         self.children = self._supervisor.children
         self._reachable_at = self._started
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
+            if self._scratch_id:
+                self._scratch = stack.enter_context(contextlib.closing(Scratch(self._scratch_id)))
+                self._loaded = in_scratch(self._loaded, self._scratch)
             check_ports(self.config, SECTIONS)
             check_store(self.config)
-            self._machines: Machines = OnRay(self._ray, self._say) if self._ray else ThisMachine()
+            self._machines: Machines = self._join_machines()
             stack.callback(self._machines.close)
             self._machines.check_room(self.config, {role: self.config.pool(role).workers for role in ROLES})
             names = self._choose_ports(stack)
             self._say(f"finding {self.config.model.name}")
-            load_formats = [] if self._ray else [self.config.pool(role).load_format for role in ROLES]
-            self._loaded = fetch_model(self._loaded, load_formats)
+            self._loaded = fetch_model(self._loaded, self._load_formats())
             self._resizer = stack.enter_context(contextlib.closing(Resizer(self.config)))
             stack.callback(self._supervisor.close)
             for name in names:
@@ -77,6 +94,16 @@ class Cluster:
         """Restart what has exited, and carry out any `disagg resize`. Call it often."""
         self._supervisor.poll()
         self._resizer.serve(self._resize)
+
+    def _load_formats(self) -> list[str]:
+        """Of the weights that this machine needs. A trial's answers are compared with the built-in engine's."""
+        load_formats = ["transformers"] if self._scratch else []
+        if not self._ray:
+            load_formats += [self.config.pool(role).load_format for role in ROLES]
+        return load_formats
+
+    def _join_machines(self) -> Machines:
+        return OnRay(self._ray, self._say, self._scratch_id) if self._ray else ThisMachine(self._scratch)
 
     def _choose_ports(self, lifetime: contextlib.ExitStack) -> list[str]:
         """The names of the processes. Their ports stay reserved, so that none is lost during a start or a restart."""
@@ -105,10 +132,13 @@ class Cluster:
     def _spawn(self, name: str) -> Process:
         role, _, index = name.partition("-")
         if not index:
-            return Child(name, self._loaded, ["--launcher", self._resizer.address] * (name == "coordinator"))
+            flags = ["--launcher", self._resizer.address] if name == "coordinator" else []
+            return Child(name, self._loaded, flags, self._scratch)
         port = split_address(self.config.coordinator.address)[1]
         passed: dict[str, object] = {"security.token": self.config.security.secret}  # other nodes lack our environment
-        if (host := self._machines.host) and is_wildcard(self.config.coordinator.address):
+        passed |= {"gateway.api_key": None, "index.api_key": None}  # a worker has no use for them
+        host = self._machines.host
+        if host and is_wildcard(self.config.coordinator.address):
             passed["coordinator.address"] = join_address(host, port)
         return self._machines.spawn(
             "prefill" if role == "prefill" else "decode", int(index), self._loaded.override(passed)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from disagg.cli.launch.child import Child, Process
+from disagg.cli.launch.scratch import Scratch
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config, Role
 from disagg.config.values import join_address, split_address
@@ -22,11 +23,14 @@ class Machines(Protocol):
 class ThisMachine:
     host: str | None = None
 
+    def __init__(self, scratch: Scratch | None) -> None:
+        self._scratch = scratch
+
     def check_room(self, config: Config, more: Mapping[Role, int]) -> None:
         """Workers may share cores and GPUs, and each checks its own devices."""
 
     def spawn(self, role: Role, index: int, loaded: Loaded) -> Process:
-        return Child(f"{role}-{index}", for_worker(loaded, role, index))
+        return Child(f"{role}-{index}", for_worker(loaded, role, index), scratch=self._scratch)
 
     def close(self) -> None:
         """It holds nothing."""

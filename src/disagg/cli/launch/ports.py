@@ -1,8 +1,6 @@
 """The ports that a config opens."""
 
-import contextlib
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 
 from disagg import rpc
@@ -41,12 +39,8 @@ def check_ports(config: Config, sections: Iterable[str]) -> None:
         check_exposure(section.address, f"{name}.address", config.security, guard)
 
 
-@contextlib.contextmanager
-def apart(loaded: Loaded, changes: Mapping[str, object]) -> Iterator[Loaded]:
-    """Free ports and a store of its own, so that `verify` can run beside a cluster with the same config."""
+def apart(loaded: Loaded, changes: Mapping[str, object]) -> Loaded:
+    """Free ports and a Mooncake store of its own, so that `verify` can run beside a cluster with the same config."""
     ports = {f"{section}.address": any_port(getattr(loaded.config, section).address) for section in SECTIONS}
     unset = {f"{role}.{key}": None for role in ROLES for key in ("advertise", "events")}
-    with tempfile.TemporaryDirectory(prefix="disagg-store-") as folder:
-        yield loaded.override(
-            {**ports, **unset, "store.path": folder, "store.address": None, **changes}, "disagg verify"
-        )
+    return loaded.override({**ports, **unset, "store.address": None, **changes}, "disagg verify")

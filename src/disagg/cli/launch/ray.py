@@ -5,20 +5,19 @@ import importlib.util
 import logging
 import math
 import os
-import queue
+import signal
 import socket
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from disagg.addresses import is_loopback, is_wildcard
-from disagg.cli.launch.child import Child, Process
-from disagg.cli.launch.machines import for_worker
-from disagg.cli.launch.model import fetch_model
+from disagg.addresses import is_loopback
+from disagg.cli.launch.child import Process
+from disagg.cli.launch.delivery import ConfigSender
+from disagg.cli.launch.keeper import Keeper
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config, PoolConfig, Role
 from disagg.config.values import join_address, split_address
-from disagg.errors import ConfigError, DisaggError, SettingError, UnavailableError
+from disagg.errors import ConfigError, DisaggError, UnavailableError
 
 _CONNECT_SECONDS, _WAITING_SECONDS = 10.0, 5.0
 
@@ -47,17 +46,21 @@ def check_fit(config: Config, more: Mapping[Role, int], nodes: list[dict[str, fl
 
 
 class OnRay:
-    def __init__(self, address: str, say: Callable[[str], None]) -> None:
+    def __init__(self, address: str, say: Callable[[str], None], scratch_id: str | None) -> None:
         if not importlib.util.find_spec("ray"):
             raise ConfigError("--ray needs Ray, which disagg's `ray` extra has.")
         _check_address(address)
         import ray
 
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise UnavailableError(f"--ray: cannot join the cluster at {address} from this machine: {error}") from None
-        self._say, here = say, ray.util.get_node_ip_address()
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's prints a stack, and lets a second one cut the wind-up short
+        self._say = say
+        self._scratch_id = scratch_id
+        here = ray.util.get_node_ip_address()
         self.host: str | None = None if is_loopback(join_address(here, 0)) else here
 
     def check_room(self, config: Config, more: Mapping[Role, int]) -> None:
@@ -66,7 +69,7 @@ class OnRay:
         check_fit(config, more, list(available_resources_per_node().values()))
 
     def spawn(self, role: Role, index: int, loaded: Loaded) -> Process:
-        return _Placed(role, index, loaded, self._say)
+        return _Placed(role, index, loaded, self._say, self._scratch_id)
 
     def close(self) -> None:
         import ray
@@ -89,12 +92,18 @@ def _check_address(address: str) -> None:
 class _Placed:
     """Neither the group nor the actor is detached, so Ray removes both if the launcher dies."""
 
-    def __init__(self, role: Role, index: int, loaded: Loaded, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, role: Role, index: int, loaded: Loaded, say: Callable[[str], None], scratch_id: str | None
+    ) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        self._ray, self._name, self._say = ray, f"{role}-{index}", say
-        self._needs, self._warn_at = needs_of(loaded.config.pool(role)), time.monotonic() + _WAITING_SECONDS
+        self._ray = ray
+        self._name = f"{role}-{index}"
+        self._say = say
+        self._loaded = loaded
+        self._needs = needs_of(loaded.config.pool(role))
+        self._warn_at = time.monotonic() + _WAITING_SECONDS
         self._group = ray.util.placement_group([dict(self._needs)])
         self._keeper = ray.remote(
             num_cpus=self._needs["CPU"],
@@ -102,12 +111,15 @@ class _Placed:
             max_concurrency=2,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group),
         )(Keeper).remote()
-        self._run = self._keeper.run.remote(role, index, loaded.model_dump_json(), os.getcwd())
+        self._recipient = self._keeper.recipient.remote()
+        self._sender: ConfigSender | None = None
+        self._run = self._keeper.run.remote(role, index, os.getcwd(), scratch_id)
 
     def signal(self, number: int) -> None:
         self._keeper.signal.remote(int(number))
 
     def ending(self) -> DisaggError | None:
+        self._deliver_config()
         if time.monotonic() > self._warn_at:
             self._warn_at = math.inf
             if not self._is_placed():
@@ -125,50 +137,17 @@ class _Placed:
     def close(self, deadline: float = 0.0) -> None:
         if self._is_placed():
             self._ray.wait([self._run], timeout=max(0.0, deadline - time.monotonic()))
+        if self._sender:
+            self._sender.close()
         self._ray.kill(self._keeper)
         self._ray.util.remove_placement_group(self._group)
 
+    def _deliver_config(self) -> None:
+        """Once the actor has started."""
+        if self._sender or not self._ray.wait([self._recipient], timeout=0)[0]:
+            return
+        with contextlib.suppress(self._ray.exceptions.RayError):  # `run` fails too, and is reported
+            self._sender = ConfigSender(self._ray.get(self._recipient), self._loaded.model_dump_json().encode())
+
     def _is_placed(self) -> bool:
         return bool(self._ray.util.placement_group_table(self._group)["state"] == "CREATED")
-
-
-class Keeper:
-    """The actor. Its child stops when it does, as the child's standard input closes."""
-
-    def __init__(self) -> None:
-        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-
-    def run(self, role: Role, index: int, settings: str, folder: str) -> tuple[bool, str]:
-        """Whether it ended for a bad setting, and how."""
-        import ray
-
-        with contextlib.suppress(OSError):
-            os.chdir(folder)  # for relative paths, where nodes share a file system
-        os.environ.pop("OMP_NUM_THREADS", None)  # Ray's would override `threads`
-        loaded = Loaded.model_validate_json(settings)
-        loaded = on_node(loaded, role, index, ray.util.get_node_ip_address(), ray.get_gpu_ids())
-        try:
-            fetch_model(loaded, [loaded.config.pool(role).load_format])
-        except SettingError as error:
-            return True, f"on {ray.util.get_node_ip_address()}: {loaded.describe(error)}"
-        child = Child(f"{role}-{index}", loaded)
-        while not (ending := child.ending()):
-            with contextlib.suppress(queue.Empty):
-                child.signal(self._signals.get(timeout=0.1))
-        return isinstance(ending, ConfigError), str(ending)
-
-    def signal(self, number: int) -> None:
-        self._signals.put(number)
-
-
-def on_node(loaded: Loaded, role: Role, index: int, host: str, gpus: list[Any]) -> Loaded:
-    """Ray shows a worker only its own GPUs. Each takes the NIC whose place in `nics` is the GPU's on the node."""
-    nics, loaded = loaded.config.pool(role).nics, for_worker(loaded, role, index)
-    pool = loaded.config.pool(role)
-    own: dict[str, object] = {"threads": pool.threads or 1, "advertise": host}
-    own["address"] = pool.address if is_wildcard(pool.address) else join_address(host, split_address(pool.address)[1])
-    if gpus:
-        own["devices"] = [f"cuda:{rank}" for rank in range(len(gpus))]
-    if nics and gpus and all(str(gpu).isdecimal() for gpu in gpus):
-        own["nics"] = [nics[int(gpu) % len(nics)] for gpu in gpus]
-    return loaded.override({f"{role}.{key}": value for key, value in own.items()}, "--ray")
