@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         HandoffError,
         HandoffTimeoutError,
         PeerLostError,
+        ResourceExhaustedError,
         Violation,
     )
     from disagg.transfer.agent import Agent
@@ -41,6 +42,7 @@ __all__ = [
     "Pool",
     "Receipt",
     "Receive",
+    "ResourceExhaustedError",
     "SecurityConfig",
     "Send",
     "Slice",

@@ -50,6 +50,10 @@ class PeerLostError(HandoffError):
     """The other side, or the coordinator, could not be reached, died or fell silent."""
 
 
+class ResourceExhaustedError(PeerLostError):
+    """A link could not open, because one side is out of file descriptors or shared memory. A retry may succeed."""
+
+
 class HandoffTimeoutError(HandoffError):
     """One side waited for the other for longer than `queue_timeout`."""
 

@@ -17,7 +17,8 @@ M = TypeVar("M", bound=Message)
 # Limits on what a peer may declare, so that no message can make planning slow.
 MAX_RANKS, MAX_TENSORS, MAX_LAYERS, MAX_HEADS, MAX_BLOCK_IDS = 256, 1024, 4096, 2**16, 2**21
 
-_PLAIN_ERRORS: dict[int, type[DisaggError]] = {
+_PLAIN_ERRORS: dict[int, type[DisaggError]] = {  # a subclass comes before its base
+    pb.Failure.KIND_RESOURCE_EXHAUSTED: errors.ResourceExhaustedError,
     pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
     pb.Failure.KIND_TIMEOUT: errors.HandoffTimeoutError,
     pb.Failure.KIND_CANCELLED: errors.HandoffCancelledError,

@@ -29,7 +29,7 @@ def _memory(layout, rank):
         strides = {"block": token * (group.block_size or 1), "token": token, "head": CELL}
         if group.is_state:
             del strides["token"]
-        views[group.name, "cell"] = {group.layers[0]: View(index << 20, strides, None)}
+        views[group.name, "cell"] = {group.layers[0]: View(index << 20, strides)}
     return Memory(layout, rank, views, "cpu")
 
 

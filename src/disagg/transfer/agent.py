@@ -1,9 +1,11 @@
 """The object through which one rank of an engine sends and receives handoffs."""
 
 import atexit
+import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Self
 
@@ -33,6 +35,8 @@ class Agent:
 
     With a pool on a GPU, `send`, `Send.advance` and `receive` take effect after the work that is queued on the calling
     thread's current stream. Once a handoff is done, its blocks may be used on any stream.
+
+    It belongs to the process that made it. A forked child cannot use it, and closing it there does nothing.
     """
 
     def __init__(
@@ -50,13 +54,12 @@ class Agent:
         self._memory, self._config, self._clock = pool._memory, config or TransferConfig(), clock
         self._lock = threading.RLock()  # guards every handoff and link of this agent
         self._closed = threading.Event()
+        self._pid = os.getpid()
         self._offers = Offers(self._lock, control, clock, _on_a_thread)
         self._receives: set[Receive] = set()
         self._claims = Claims(pool.layout)
         network = rpc.Network(security or SecurityConfig(), self._config.stall_timeout)
-        self._peers = Peers(
-            self._memory, self._config, network, address, advertise, nic, self._lock, self._offers.accept
-        )
+        self._peers = Peers(pool, self._config, network, address, advertise, nic, self._lock, self._offers.accept)
         self._timer = threading.Thread(target=self._keep_time, name="disagg-timer", daemon=True)
         self._timer.start()
         atexit.register(self.close)  # the data loop must stop before the tensors go
@@ -81,8 +84,7 @@ class Agent:
         To send while prefill goes on, give the tokens `computed` so far and call `advance` after each chunk.
         What has been computed must stay unchanged until the send is done. Without a `pin`, the caller vouches for that.
         """
-        with self._lock:
-            self._check_call(ticket)
+        with self._call(ticket):
             return self._offers.offer(
                 ticket, piece, ticket.cut if computed is None else computed, pin, self._peers.mark
             )
@@ -90,8 +92,7 @@ class Agent:
     def receive(self, ticket: Ticket, piece: Slice, source: str | Sequence[str]) -> Receive:
         """Fill the blocks of `piece` from the agent at `source`, or from one for each of its ranks, in rank order."""
         sources = _addresses(source)
-        with self._lock:
-            self._check_call(ticket)
+        with self._call(ticket):
             receive = Receive(ticket, piece, self._memory, self._lock, self._clock, self._peers.mark())
             self._receives.add(receive)
             receive.add_done_callback(self._receives.remove)
@@ -108,7 +109,9 @@ class Agent:
         self._notify(ticket, source, Open(failure=wire.encode_failure(error)))
 
     def close(self) -> None:
-        """End every handoff. When this returns, nothing touches the pool."""
+        """End every handoff. When this returns, nothing touches the pool, and the agent no longer keeps it alive."""
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             self._closed.set()
             for handoff in [*self._offers.live.values(), *self._receives]:
@@ -128,23 +131,30 @@ class Agent:
             if not link.exception():
                 link.result().notify(note)
 
-        with self._lock:
-            self._check_call(ticket)
+        with self._call(ticket):
             note.ticket.CopyFrom(wire.encode_ticket(ticket))
             for address in _addresses(source):
                 self._peers.dial(address).add_done_callback(send)
 
-    def _check_call(self, ticket: Ticket) -> None:
-        if self._closed.is_set():
-            raise PeerLostError(f"the agent at {self.address} is closed")
+    @contextlib.contextmanager
+    def _call(self, ticket: Ticket) -> Iterator[None]:
+        """Check a user's call, and hold the lock for it."""
+        if os.getpid() != self._pid:  # first, since the lock may have been held at the fork
+            raise ConfigError(f"the agent at {self.address} belongs to process {self._pid}. Make one after forking.")
         if not (isinstance(ticket.handoff_id, str) and 0 <= ticket.attempt < 2**31 and abs(ticket.cut) < 2**31):
             raise ConfigError(f"{ticket} needs a string id, and an attempt and a cut from 0 to 2**31 - 1")
+        with self._lock:
+            if self._closed.is_set():
+                raise PeerLostError(f"the agent at {self.address} is closed")
+            self._peers.spare_descriptor.tend()
+            yield
 
     def _keep_time(self) -> None:
         while not self._closed.wait(min(0.5, self._config.queue_timeout / 4)):
             with self._lock:
-                self._offers.expire(self._config.queue_timeout)
-                self._peers.forget_closed()
+                if not self._closed.is_set():
+                    self._offers.expire(self._config.queue_timeout)
+                    self._peers.tend()
 
 
 def _on_a_thread(work: Callable[[], None]) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import logging
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from disagg.contract.manifest import Manifest
 from disagg.contract.slices import Ticket
@@ -19,6 +20,7 @@ from disagg.transfer.link import Link, Stream
 from disagg.v1.worker_pb2 import Report
 
 log = logging.getLogger(__name__)
+E = TypeVar("E", bound=BaseException)
 
 
 @dataclass(frozen=True)
@@ -68,54 +70,86 @@ def blame(error: BaseException) -> int:
     return 0 if isinstance(error, ContractError) else 2 if isinstance(error, HandoffCancelledError) else 1
 
 
+def _detached(error: E) -> E:
+    """A copy with no traceback or cause, whose frames would keep links and tensors alive for as long as it is kept."""
+    copy = type(error).__new__(type(error), *error.args)
+    vars(copy).update(vars(error))
+    return copy
+
+
 class Handoff(ABC):
     """One side of one attempt. Its blocks belong to it until `done()`, whatever else happens.
 
     `wait()` or `await` gives its Receipt, or raises a HandoffError. Leaving a `with` block cancels it if it is still
-    going, and waits until it is done.
+    going, and waits until it is done. From then on it keeps no link or tensor alive.
     """
 
     def __init__(self, ticket: Ticket, lock: threading.RLock) -> None:
         self.ticket = ticket
         self._lock = lock
+        self._pid = os.getpid()
         self._state = State.WAITING
         self._streams: set[Stream] = set()  # those that may still touch the blocks
         self._error: HandoffError | None = None
         self._result: Future[Receipt] = Future()
         self._result.set_running_or_notify_cancel()  # or a cancelled `await` would mark it done ahead of the fence
+        self._result.add_done_callback(lambda _: self._let_go())
 
     def done(self) -> bool:
         return self._result.done()
 
     def wait(self, timeout: float | None = None) -> Receipt:
         """If `timeout` seconds pass first it raises the built-in TimeoutError, and the handoff goes on."""
-        return self._result.result(timeout)
+        if self._is_inherited() and not self.done():
+            raise PeerLostError(
+                f"handoff {self.ticket.handoff_id} belongs to process {self._pid}, which forked this one"
+            )
+        error = self._result.exception(timeout)
+        if error is not None:
+            raise _detached(error)
+        return self._result.result()
 
     def cancel(self, reason: str = "") -> bool:
         """True if it will now end in HandoffCancelledError; False if its outcome was settled already."""
         message = f"handoff {self.ticket.handoff_id} was cancelled" + (f": {reason}" if reason else "")
+        if self._is_inherited():
+            return False
         with self._lock:
             return self._fail(HandoffCancelledError(message))
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """`callback` may run on one of the agent's threads, and must not block."""
-        self._result.add_done_callback(lambda _: callback(self))
+        pending = [callback]  # a Future keeps its callbacks for ever, and with them all that they refer to
+        self._result.add_done_callback(lambda _: pending.pop()(self))
 
     def __await__(self) -> Generator[Any, None, Receipt]:
-        return asyncio.wrap_future(self._result).__await__()
+        ended = Future[None]()
+        ended.set_running_or_notify_cancel()
+        self.add_done_callback(lambda _: ended.set_result(None))
+        yield from asyncio.wrap_future(ended).__await__()
+        return self.wait()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cancel()
-        self._result.exception()
+        if not self._is_inherited():
+            self.cancel()
+            self._result.exception()
+
+    def _is_inherited(self) -> bool:
+        """Whether this is a forked child, in which the agent's threads do not run."""
+        return os.getpid() != self._pid
 
     # All that follows runs with the agent's lock held.
 
     @abstractmethod
     def _stop(self, stream: Stream, error: HandoffError) -> None:
         """Make an open stream finish."""
+
+    @abstractmethod
+    def _let_go(self) -> None:
+        """It is done. Drop what refers to links or to the engine, since the caller may keep this for ever."""
 
     def _move(self, event: Event) -> None:
         self._state = TRANSITIONS[self._state, event]
@@ -124,7 +158,7 @@ class Handoff(ABC):
         if (self._state, Event.FAIL) not in TRANSITIONS:
             return False
         self._move(Event.FAIL)
-        self._error = error
+        self._error = _detached(error)
         for stream in self._streams:
             self._stop(stream, error)
         self._abort_if_fenced()
@@ -150,7 +184,7 @@ class Handoff(ABC):
 
     def _on_lost(self, stream: Stream, error: HandoffError) -> None:
         self._streams.discard(stream)
-        self._fail(type(error)(*error.args))  # a copy, since each waiter adds its own traceback
+        self._fail(error)
         self._abort_if_fenced()
 
     def _on_read(self, stream: Stream, size: int, checksum: int) -> None:

@@ -13,6 +13,7 @@ from disagg.contract.manifest import Manifest
 from disagg.contract.route import Lane, Route
 from disagg.contract.slices import Slice
 from disagg.errors import ContractError, PeerLostError, Violation
+from disagg.transfer import processes
 from disagg.transfer.lowering import Lowering
 from disagg.transfer.memory import Memory
 from disagg.transport.channel import Channel, Framing, Listener, Mark, Region
@@ -38,7 +39,10 @@ class Owner(Protocol):
 
 
 class Link(Listener):
-    """`accept`, given on the source only, finds the owner of each stream that the destination opens."""
+    """`accept`, given on the source only, finds the owner of each stream that the destination opens.
+
+    `pool` is whatever keeps `memory` allocated. It is held until the channel is fenced.
+    """
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class Link(Listener):
         greetings: tuple[pb.Hello, pb.Hello],
         lock: threading.RLock,
         accept: Callable[[Stream, bytes], Owner | None] | None,
+        pool: object = None,
     ) -> None:
         ours, theirs = greetings
         source, destination = (ours, theirs) if accept else (theirs, ours)
@@ -60,6 +65,11 @@ class Link(Listener):
         self.error: PeerLostError | None = None  # set once the channel is fenced
         self._rank, self._lock, self._accept = ours.rank, lock, accept
         self._owners: dict[int, Owner] = {}
+        self._pool = pool
+        self._peer_pid = None
+        if theirs.pid > 0 and theirs.pid_namespace == ours.pid_namespace:
+            self._peer_pid = theirs.pid
+        self._peer_has_ended = False
 
         # A destination greets source rank 0 to learn its layout, even if that rank has nothing to send it.
         ranks = source.rank, destination.rank
@@ -70,6 +80,12 @@ class Link(Listener):
 
         ping = max(0.001, min(ours.stall_timeout, theirs.stall_timeout, 4.0) / 4)
         channel.connect(theirs.ucx_address, destination.link, self, ping, ours.stall_timeout)
+
+    def close_if_peer_has_ended(self) -> None:
+        """Shared memory has no connection to break, so a dead peer would otherwise be waited for as a silent one."""
+        if self._peer_pid is not None and processes.has_ended(self._peer_pid):
+            self._peer_has_ended = True
+            self.channel.close(force=True)
 
     def writers(self, sources: int) -> list[int]:
         """Which of a source's ranks, of which the caller knows `sources`, send to this destination rank."""
@@ -116,6 +132,9 @@ class Link(Listener):
                 owner._on_finished(Stream(self, stream), size, checksum, note)
 
     def on_closed(self, reason: str) -> None:
+        if self._peer_has_ended:
+            reason = "its process has ended"
+        self._pool = None
         with self._lock:
             self.error = PeerLostError(f"the {'destination' if self._accept else 'source'} was lost: {reason}")
             while self._owners:

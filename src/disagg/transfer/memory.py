@@ -21,7 +21,6 @@ class View:
 
     address: int
     strides: dict[str, int]  # in bytes, by axis
-    owner: object  # held, so that the memory outlives every handoff
 
 
 def extents(group: Group, spec: TensorSpec, tokens: int, heads: range) -> dict[str, int]:
@@ -30,6 +29,8 @@ def extents(group: Group, spec: TensorSpec, tokens: int, heads: range) -> dict[s
 
 
 class Memory:
+    """It has only addresses, and so keeps no tensor alive. Whoever reads or writes them must hold the `Pool`."""
+
     def __init__(
         self, layout: Layout, rank: int, views: Mapping[tuple[str, str], Mapping[int, View]], device: str
     ) -> None:

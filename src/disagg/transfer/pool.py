@@ -50,6 +50,7 @@ class Pool:
         if unknown := {(group, name) for group in tensors for name in tensors[group]} - declared:
             raise ConfigError(f"the layout does not declare {', '.join(sorted('.'.join(key) for key in unknown))}")
         self._device: str | None = None
+        self._tensors: list[torch.Tensor] = []  # held, since `_memory` has only their addresses
         views = {
             (group.name, spec.name): self._views(group, spec, list(tensors.get(group.name, {}).get(spec.name, ())))
             for group in layout.groups
@@ -74,5 +75,6 @@ class Pool:
                 if found != expected:
                     raise ConfigError(f"{name}, layer {layer}: {field} is {found} but must be {expected}")
             strides = {axis: step * ITEM_SIZES[spec.dtype] for axis, step in zip(axes, tensor.stride(), strict=True)}
-            views[layer] = View(tensor.data_ptr(), strides, owner=tensor)
+            views[layer] = View(tensor.data_ptr(), strides)
+            self._tensors.append(tensor)
         return views

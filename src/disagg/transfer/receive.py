@@ -125,5 +125,9 @@ class Receive(Handoff):
         self._move(Event.COMMIT)
         self._result.set_result(receipt)
 
+    def _let_go(self) -> None:
+        self._landed.clear()
+        self._mark = None
+
     def _stop(self, stream: Stream, error: HandoffError) -> None:
         stream.link.channel.cancel(stream.id)

@@ -1,5 +1,6 @@
 """The source's side of a handoff."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Protocol
@@ -31,10 +32,8 @@ class Pin(Protocol):
 class Send(Handoff):
     """Made by `Agent.send`. Success means that the handoff was sealed; only the destination knows if it committed."""
 
-    # It exists from the first of `Agent.send` and the destination's request. These come with the former...
+    # It exists from the first of `Agent.send` and the destination's request. This comes with the former...
     _piece: Slice
-    _pin: Pin | None
-    _new_mark: Callable[[], Mark | None]
     # ...and this when the handoff is approved.
     _manifest: Manifest
 
@@ -45,6 +44,8 @@ class Send(Handoff):
         self._control, self._clock, self._run = control, clock, run
         self._waiting_since = self._asked_at = self._computed_at = clock()
         self._declared = False
+        self._pin: Pin | None = None
+        self._new_mark: Callable[[], Mark | None] = _no_mark
         self._mark: Mark | None = None  # the engine's work up to the watermark
         self._watermark = Watermark(ticket.cut)
         self._requests: dict[Stream, pb.Open] = {}
@@ -95,20 +96,22 @@ class Send(Handoff):
         askers = {lane.destination_rank for lane in link.route.lanes if lane.source_rank == link.lane.source_rank}
         if askers <= {stream.link.peer_rank for stream in self._requests}:
             self._move(Event.MATCH)
+            validation = functools.partial(self._validate, link.route, dict(self._requests), self._control)
             if self._control is None:
-                self._validate(link.route)
+                validation()
             else:
-                self._run(lambda: self._validate(link.route))
+                self._run(validation)
 
-    def _validate(self, route: Route) -> None:
+    def _validate(self, route: Route, requests: dict[Stream, pb.Open], control: Control | None) -> None:
+        """It may run without the lock, while the handoff ends and lets go of its own `_requests` and `_control`."""
         with self._failing():
-            request = next(iter(self._requests.values()))
+            request = next(iter(requests.values()))
             wanted = wire.decode_slice(request.slice)
-            if self._control is not None:
-                self._control.validate(self.ticket, (route.source, self._piece), (route.destination, wanted))
+            if control is not None:
+                control.validate(self.ticket, (route.source, self._piece), (route.destination, wanted))
             validate(route, self.ticket.cut, self._piece, wanted)  # whatever others say: ids are about to be addresses
             self._manifest = Manifest(route, wanted)
-            for stream, other in self._requests.items():
+            for stream, other in requests.items():
                 if other.slice != request.slice or stream.link.route.destination != route.destination:
                     field = f"the declaration of destination rank {stream.link.peer_rank}"
                     raise ContractError(Violation.MANIFEST_MISMATCH, field, "its own", "that of the other ranks")
@@ -153,5 +156,17 @@ class Send(Handoff):
     def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         self._on_lost(stream, HandoffCancelledError(f"the destination cancelled handoff {self.ticket.handoff_id}"))
 
+    def _let_go(self) -> None:
+        self._requests.clear()
+        self._read.clear()
+        self._control = None
+        self._pin = None
+        self._mark = None
+        self._new_mark = _no_mark
+
     def _stop(self, stream: Stream, error: HandoffError) -> None:
         stream.link.end(stream, pb.End(failure=wire.encode_failure(error)))
+
+
+def _no_mark() -> None:
+    return None

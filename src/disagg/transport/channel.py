@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from disagg.errors import PeerLostError
+from disagg.transport import shortages
 from disagg.transport.segments import Mapping
 
 log = logging.getLogger(__name__)
@@ -97,23 +98,40 @@ class Listener:
 
 
 class Channel:
-    """No method but `join` waits for the peer. A call about a stream that has finished does nothing."""
+    """No method but `join` waits for the peer. A call about a stream that has finished does nothing.
+
+    Once it has closed it holds no descriptor, worker or mapping, whoever still refers to it.
+    """
 
     def __init__(self, context: Context, gpu: int = -1, staging: Staging = Staging.NONE) -> None:
-        self.staging, self._loop = staging, context.loop
-        self._handle = self._loop.create_channel(context.handle, gpu)
+        """Raises PeerLostError if UCX cannot make a worker: ResourceExhaustedError, where that is why."""
+        self.staging = staging
+        self._loop = context.loop
+        with shortages.BUDGET.admit(self, len(context.resources)):
+            try:
+                self._handle = self._loop.create_channel(context.handle, gpu)  # None once it has closed
+            except OSError as error:
+                shortages.check_shared_memory(str(error), context.transports)
+                raise PeerLostError(f"UCX could not make a worker for the link: {error}") from None
+        self._address = bytes(self._loop.address(self._handle))
+        self._stale_frames = 0
         self._stream_ids = itertools.count(1)
         self._thread: threading.Thread | None = None
         self._mapping: Mapping | None = None
+        self._mapping_lock = threading.Lock()  # so that none is taken on after the fence
+        self._is_fenced = False
         self.mapped = False  # whether the receiving end copies from the sender's pool
 
     @property
     def address(self) -> bytes:
-        return bytes(self._loop.address(self._handle))
+        return self._address
 
     @property
     def stale_frames(self) -> int:
-        return int(self._loop.stale_frames(self._handle))
+        handle = self._handle
+        if handle is None:
+            return self._stale_frames
+        return int(self._loop.stale_frames(handle))
 
     def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
         try:
@@ -125,7 +143,10 @@ class Channel:
 
     def pull_from(self, mapping: Mapping) -> None:
         """Have later receives copy from the sender's pool. It is unmapped when the channel has been fenced."""
-        self._mapping, self.mapped = mapping, True
+        with self._mapping_lock:
+            if not self._is_fenced:
+                self._mapping = mapping
+                self.mapped = True
 
     def receive(self, region: Region, framing: Framing, note: bytes, mark: Mark | None = None) -> int:
         """Open a stream into `region`, which must stay valid until it has finished. Returns its id."""
@@ -134,28 +155,29 @@ class Channel:
 
     def cancel(self, stream: int) -> None:
         """Stop receiving. Messages already sent still land, until the stream has finished."""
-        self._loop.submit(self._handle, self._loop.COMMAND_CANCEL, stream, 0)
+        self._submit(self._loop.COMMAND_CANCEL, stream, 0)
 
     def send(self, stream: int, region: Region, framing: Framing, ready: int, mark: Mark | None = None) -> None:
         """Start to send `region`, of which the first `ready` bytes may be read."""
-        self._loop.submit(
-            self._handle, self._loop.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS)
-        )
+        self._submit(self._loop.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS))
 
     def advance(self, stream: int, ready: int, mark: Mark | None = None) -> None:
-        self._loop.submit(self._handle, self._loop.COMMAND_ADVANCE, stream, ready)
+        self._submit(self._loop.COMMAND_ADVANCE, stream, ready)
 
     def post(self, stream: int, address: int) -> None:
         """Send or receive a staged stream's next message, at `address`."""
-        self._loop.submit(self._handle, self._loop.COMMAND_POST, stream, address)
+        self._submit(self._loop.COMMAND_POST, stream, address)
 
     def end(self, stream: int, note: bytes) -> None:
         """Send nothing more but `note`."""
-        self._loop.submit(self._handle, self._loop.COMMAND_END, stream, 0, note)
+        self._submit(self._loop.COMMAND_END, stream, 0, note)
 
     def close(self, *, force: bool = False) -> None:
         """Fence the channel. Unless forced, the peer first gets up to a second to take what has been sent."""
-        self._loop.submit(self._handle, self._loop.COMMAND_CLOSE, 0, not force)
+        if self._thread is None:
+            self._release()
+        else:
+            self._submit(self._loop.COMMAND_CLOSE, 0, not force)
 
     def join(self) -> None:
         """Wait until the listener has heard that the channel is closed."""
@@ -172,9 +194,20 @@ class Channel:
             log.exception("closing a channel whose listener failed")
             self.close(force=True)  # a lost event would leave a handoff waiting for ever
 
+    def _submit(self, command: int, *arguments: object) -> None:
+        handle = self._handle
+        if handle is not None:
+            self._loop.submit(handle, command, *arguments)
+
+    def _release(self) -> None:
+        """Dropping the handle destroys whatever is left of the worker, and lets go of its context."""
+        self._stale_frames = self.stale_frames
+        self._handle = None
+        shortages.BUDGET.settle(self)
+
     def _open(self, stream: int, region: Region, framing: Framing, note: bytes) -> None:
         shape = self._shape(region, framing, mapping.table if (mapping := self._mapping) else _NO_SEGMENTS)
-        self._loop.submit(self._handle, self._loop.COMMAND_RECEIVE, stream, 0, note, shape)
+        self._submit(self._loop.COMMAND_RECEIVE, stream, 0, note, shape)
 
     def _shape(
         self, region: Region, framing: Framing, segments: Table
@@ -186,10 +219,12 @@ class Channel:
     def _dispatch(self, listener: Listener) -> None:
         while (event := self._loop.next_event(self._handle)) is not None:
             self.guarded(self._deliver, listener, *event)
+        self._release()
 
     def _deliver(self, listener: Listener, kind: int, stream: int, value: int, checksum: int, note: bytes) -> None:
         match kind:
             case self._loop.EVENT_CONNECTED:
+                shortages.BUDGET.settle(self)
                 listener.on_connected(note.decode().split())
             case self._loop.EVENT_OPENED:
                 self.mapped = bool(value)
@@ -201,5 +236,7 @@ class Channel:
             case self._loop.EVENT_FINISHED:
                 listener.on_finished(stream, value, checksum, note)
             case self._loop.EVENT_CLOSED:
-                self._mapping = None  # or a dead peer's pool would stay in memory
-                listener.on_closed(note.decode())
+                with self._mapping_lock:
+                    self._is_fenced = True
+                    self._mapping = None  # or a dead peer's pool would stay in memory
+                listener.on_closed(shortages.explain(note.decode()))

@@ -7,7 +7,7 @@ from typing import Any
 
 from disagg.config.schema import TransferConfig
 from disagg.config.values import gpu_index
-from disagg.errors import PeerLostError, SettingError
+from disagg.errors import PeerLostError, ResourceExhaustedError, SettingError
 from disagg.transport import library
 from disagg.transport.channel import Channel, Context, Listener
 from disagg.transport.kernels import HostKernels, Kernels
@@ -18,12 +18,15 @@ from disagg.transport.staging import Stager
 UCX_SETTINGS = {
     "RNDV_THRESH": "1024",  # a half-received eager message never completes once its sender has died
     "MM_ERROR_HANDLING": "y",  # without it, endpoints that report peer errors avoid shared memory
-    "KEEPALIVE_INTERVAL": "1s",
+    "ADAPTIVE_PROGRESS": "n",  # pausing or resuming a TCP interface aborts the process if no descriptor is free
+    "MM_ALLOC": "md",  # short of shared memory, UCX would fall back on private memory and then crash
+    "KEEPALIVE_INTERVAL": "inf",  # links have their own. UCX's takes a peer for dead when it cannot open a file
     "TCP_TX_SEG_SIZE": "256k",
     "TCP_RX_SEG_SIZE": "256k",
     "TCP_MAX_IOV": "64",
 }
-_TRANSPORTS = {"shm": "posix,sysv", "tcp": "tcp", "rdma": "ib", "cuda_ipc": "posix,sysv,cuda_ipc"}
+# UCX prefers sysv, which reaches every peer that posix does. Yet each worker would take 4 MiB of /dev/shm for posix.
+_TRANSPORTS = {"auto": "^posix", "shm": "sysv", "tcp": "tcp", "rdma": "ib", "cuda_ipc": "sysv,cuda_ipc"}
 _PROBE_SECONDS = 10.0
 
 
@@ -85,39 +88,49 @@ class Fabric:
                 "transfer.backend", "the ucxx backend moves only host memory. GPUs need the compiled one."
             )
         try:
-            self._context = Context(loop, loop.create_context(settings))
+            context = Context(loop, loop.create_context(settings))
         except ValueError as error:
             raise SettingError("transfer.ucx", str(error)) from None
         except OSError as error:
             raise _unavailable(path, f"UCX says: {error}") from None
         if not may_leave_loopback:
-            _check_loopback(self._context, config, nic)  # a context listens nowhere until it has a worker
+            _check_loopback(context, config, nic)  # a context listens nowhere until it has a worker
         try:
-            found = self._probe()
-        except (OSError, PeerLostError) as error:
+            found = self._probe(context)
+        except ResourceExhaustedError as error:
+            raise SettingError("transfer.path", f"{path} cannot be tried, as {error}") from None
+        except PeerLostError as error:
             raise _unavailable(path, f"UCX says: {error}") from None
         if path not in ("auto", "cuda_ipc", found):  # cuda_ipc is between processes, so each link checks it
             raise _unavailable(path, f"UCX would use {found}")
-        if device != "cpu" and "cuda_copy" not in self._context.transports:
+        if device != "cpu" and "cuda_copy" not in context.transports:
             problem = f"the UCX from the {library.load()} cannot read GPU memory, as it has no cuda_copy transport"
             raise SettingError(
                 "transfer.ucx_library", f"{problem}. Use wheel or one built with CUDA, and check UCX_TLS."
             )
+        self._context: Context | None = context
         self.stager = None
         if device != "cpu" or path == "rdma" or config.staging == "always" or not library.is_native(loop):
             self.stager = Stager(kernels_for(device, loop), config.staging_size, config.message_size)
 
     def channel(self) -> Channel:
-        return StagedChannel(self._context, self._gpu, self.stager) if self.stager else Channel(self._context)
+        context = self._context
+        if context is None:
+            raise PeerLostError("the agent is closed")
+        return StagedChannel(context, self._gpu, self.stager) if self.stager else Channel(context)
 
     def close(self) -> None:
         """Its channels must have been joined."""
         if self.stager:
             self.stager.close()
+        self._context = None
 
-    def _probe(self) -> str:
-        ends, probe = (Channel(self._context, self._gpu), Channel(self._context, self._gpu)), _Probe()
+    def _probe(self, context: Context) -> str:
+        probe = _Probe()
+        ends: list[Channel] = []
         try:
+            for _ in range(2):
+                ends.append(Channel(context, self._gpu))
             for end, other in (ends, reversed(ends)):
                 end.connect(other.address, 0, probe, _PROBE_SECONDS / 4, _PROBE_SECONDS)
             outcome = probe.outcomes.get()
@@ -144,10 +157,9 @@ class _Probe(Listener):
 
 def _settings(config: TransferConfig, loopback: bool, device: str, nic: str | None) -> dict[str, str]:
     settings = dict(UCX_SETTINGS)
-    if config.path != "auto":
-        settings["TLS"] = _TRANSPORTS[config.path]
-        if device != "cpu":
-            settings["TLS"] += ",cuda_copy"
+    settings["TLS"] = _TRANSPORTS[config.path]
+    if config.path != "auto" and device != "cpu":
+        settings["TLS"] += ",cuda_copy"
     may_use_tcp = config.path in ("auto", "tcp") or "TLS" in config.ucx or "UCX_TLS" in os.environ
     if nic:
         settings["NET_DEVICES"] = nic

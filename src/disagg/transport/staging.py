@@ -54,6 +54,9 @@ class Ring:
         else:
             self.quarantined.append((time.monotonic() + QUARANTINE_SECONDS, buffer))
 
+    def free_idle_buffers(self) -> None:
+        self._free.clear()
+
 
 @dataclass(eq=False)
 class Job:
@@ -96,6 +99,8 @@ class Stager:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        for ring in self.rings.values():
+            ring.free_idle_buffers()
 
     def round(self) -> bool:
         """Whether anything is left that waits only for the engine's queued work."""

@@ -64,6 +64,7 @@ class _Stream:
 
 class Handle:
     def __init__(self, context: Any) -> None:
+        self._wake = -1
         self.worker: Any = api.UCXWorker(context)
         self.worker.init_blocking_progress_mode()
         self.address, self.stale_frames = bytes(self.worker.address), 0
@@ -76,7 +77,8 @@ class Handle:
         self._connected = False
 
     def __del__(self) -> None:
-        os.close(self._wake)
+        if self._wake >= 0:
+            os.close(self._wake)
 
     def connect(self, address: bytes, link: int, ping: float, stall_timeout: float) -> None:
         try:
@@ -303,7 +305,10 @@ def describe(context: Any) -> str:
 
 
 def create_channel(context: Any, gpu: int) -> Handle:
-    return Handle(context)
+    try:
+        return Handle(context)
+    except api.UCXError as error:
+        raise OSError(str(error)) from None
 
 
 def address(handle: Handle) -> bytes:

@@ -119,6 +119,7 @@ class Failure(_message.Message):
         KIND_REQUEST: _ClassVar[Failure.Kind]
         KIND_UNAVAILABLE: _ClassVar[Failure.Kind]
         KIND_OVERLOADED: _ClassVar[Failure.Kind]
+        KIND_RESOURCE_EXHAUSTED: _ClassVar[Failure.Kind]
     KIND_UNSPECIFIED: Failure.Kind
     KIND_CONTRACT: Failure.Kind
     KIND_PEER_LOST: Failure.Kind
@@ -127,6 +128,7 @@ class Failure(_message.Message):
     KIND_REQUEST: Failure.Kind
     KIND_UNAVAILABLE: Failure.Kind
     KIND_OVERLOADED: Failure.Kind
+    KIND_RESOURCE_EXHAUSTED: Failure.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
