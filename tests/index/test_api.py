@@ -10,6 +10,7 @@ from support.commands import run, started
 from support.engines import B, Indexer, blocks, removed, stored
 from support.local import free_address
 from support.waiting import eventually
+from xxhash import xxh3_64_intdigest
 
 from disagg.index.tokens import content_hashes, pack, seed_of
 
@@ -117,7 +118,7 @@ def test_a_bad_request_is_refused_and_changes_nothing(indexer, path, body, statu
 def test_removals_and_clears_touch_only_their_own_rank(indexer):
     one, two = indexer.follow(1), indexer.follow(2)
     for engine in (one, two):
-        engine.publish(stored([1, 2, 3]), stored([1, 2, 3]))
+        engine.publish(stored([1, 2, 3]))
     one.publish(removed(2))
     eventually(lambda: indexer.scores(blocks(1, 2, 3)) == {"1": {"0": 4}, "2": {"0": 12}})
     one.publish(stored([2], parent=1))
@@ -140,35 +141,51 @@ def test_a_malformed_batch_is_counted_with_its_source_and_harms_nothing(indexer,
     engine = indexer.follow()
     engine.publish(stored([1]))
     engine.send(b"", b"short", b"")
-    for payload in (
-        b"",
-        b"\xc1",
-        b"\x91" * 10**5,
-        msgspec.msgpack.encode([1.0, [removed(1), {"type": "BlockStored"}]]),
-    ):
+    for payload in (b"", b"\xc1", b"\x91" * 10**5, msgspec.msgpack.encode([1.0, [{"type": "BlockStored"}]])):
         engine.publish(payload=payload)
-    for tokens in ([1], ["a"] * B, [-1] * B, 7):
-        engine.publish(removed(1), stored([2], tokens))
     engine.publish(stored([2], parent=1))
     eventually(lambda: indexer.hit(1, 2) == 2)
-    assert (indexer.count("malformed"), indexer.statuses()) == (9, {1: "active"})
+    assert (indexer.count("malformed"), indexer.statuses()) == (5, {1: "active"})
     assert engine.endpoints["endpoint"] in caplog.text
 
 
-def test_images_hash_from_their_tokens_alone(indexer):
+@pytest.mark.parametrize(
+    "event",
+    [
+        None,
+        [],
+        {"type": "BlockStored"},
+        {"type": 7},
+        ["BlockRemoved", ["five"]],
+        msgspec.Raw(msgspec.msgpack.encode(removed(5, medium="??")).replace(b"??", b"\xff\xfe")),
+        msgspec.Raw(b"\x81\x80\x01"),  # a map whose key is a map
+        *(stored([5], tokens) for tokens in ([], [1], ["a"] * B, [-1] * B, 7)),
+        stored([5], block_size=2 * B),
+        stored([5], group_idx=999),
+        stored([5], extra_keys="salt"),
+        stored([5], [5], medium="CPU"),
+    ],
+)
+def test_an_event_that_cannot_be_understood_costs_only_itself(indexer, event):
     engine = indexer.follow()
-    engine.publish(
-        *(stored([block], blocks(7), extra_keys=[[[image, 0]]]) for block, image in ((1, "cat"), (2, "dog")))
-    )
-    engine.publish(removed(1))
+    engine.publish(stored([9]))
+    engine.publish(stored([1]), event, removed(9), stored([2], parent=1))
     indexer.settle(engine)
-    assert indexer.hit(7) == 1, "the other image is still there"
-    (content,) = content_hashes(pack(blocks(7)), B, seed_of())
-    assert {"block_hash": 2, "tokens_hash": content, "mm_extra_info": None} in [
-        event["event"]["data"]["stored"]["blocks"][0] for event in indexer.dump()
-    ]
-    engine.publish(removed(2))
-    eventually(lambda: not indexer.hit(7))
+    assert (indexer.hit(1, 2), indexer.hit(9), indexer.hit(5)) == (2, 0, 0)
+    assert (indexer.count("malformed"), indexer.statuses()) == (1, {1: "active"})
+
+
+def test_a_query_that_names_its_images_matches_past_them(indexer):
+    digest = "0123456789abcdef" * 4
+    engine = indexer.follow()
+    engine.publish(stored([1, 2, 3], extra_keys=[[["first", 0], "s"], [[digest, 1]], None]))
+    indexer.settle(engine)
+
+    def hit(mm_hash):
+        infos = [{"mm_objects": [{"mm_hash": each, "offsets": []}]} for each in (xxh3_64_intdigest(b"first"), mm_hash)]
+        return indexer.hit(1, 2, 3, cache_salt="s", block_mm_infos=[*infos, None])
+
+    assert (hit(0x0123456789ABCDEF), hit(7), indexer.hit(1, 2, 3, cache_salt="s")) == (3, 1, 0)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +195,7 @@ def test_images_hash_from_their_tokens_alone(indexer):
         ({"cache_salt": "a"}, {"cache_salt": "a"}, {"cache_salt": "a"}),
         ({"lora_name": "a", "extra_keys": [["a"]]}, {"lora_name": "a"}, {"lora_name": "a"}),
         (
-            {"lora_name": "a", "extra_keys": [["a", ["i", 0], "a"]]},
+            {"lora_name": "a", "extra_keys": [["a", "a"]]},
             {"lora_name": "a"},
             {"lora_name": "a", "cache_salt": "a"},
         ),

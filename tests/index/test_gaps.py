@@ -1,15 +1,19 @@
 """Lost batches, restarts and discovery, over real sockets."""
 
+import contextlib
 import json
 import socket
 import threading
 import time
 
+import msgspec
 import pytest
+import zmq
 from support.engines import B, Indexer, blocks, dumped, free_ports, removed, stored
 from support.waiting import eventually
 
 from disagg.config.schema import IndexConfig
+from disagg.index import sockets
 
 NOTHING = {"TooNew": {"requested_start": 0, "requested_end": None, "newest_available": 0}}
 
@@ -253,3 +257,69 @@ def test_after_a_dump_a_removal_finds_a_main_group_of_any_number_and_noise_moves
         engine.publish(removed(2, group_idx=3))
         eventually(lambda: indexer.hit(1, 2) == 1)
         assert (indexer.count("malformed"), indexer.settled()) == (1, {1: "active"})
+
+
+def test_a_dump_whose_event_stays_unreadable_gives_all_the_others():
+    events = [
+        dumped([1]),
+        {"event": 7},
+        {"event": {"data": {"stored": {"blocks": [{"block_hash": 5}]}}}},
+        dumped([2], 1),
+    ]
+    with Indexer() as indexer:
+        indexer.follow(recover=lambda _: {"TreeDump": {"events": events, "last_event_id": 4}})
+        assert (indexer.settled(), indexer.hit(1, 2), indexer.count("malformed")) == ({1: "active"}, 2, 2)
+
+
+@contextlib.contextmanager
+def replaying(batches, fits):
+    """A ROUTER with ZMQ's default high-water mark, that sends all at once as vLLM's does. It also lists the starts.
+
+    What ZMQ drops depends on timing. `fits` drops more, by a message's place in its answer and that answer's length.
+    """
+    starts = []
+    is_closed = threading.Event()
+
+    def serve():
+        while not is_closed.is_set():
+            if router.poll(20):
+                caller, _, start = router.recv_multipart()
+                starts.append(int.from_bytes(start))
+                answer = [*(batch for batch in batches if batch[0] >= start), [b"\xff" * 8, b""]]
+                for place, frames in enumerate(answer):
+                    if fits(place, len(answer)):
+                        router.send_multipart([caller, b"", b"", *frames])
+
+    with sockets.make(zmq.ROUTER, "", None) as router:
+        assert router.sndhwm == 1000
+        router.sndbuf = 4096  # so that the link is slower than the sender, as a network is
+        router.bind("tcp://127.0.0.1:0")
+        endpoint = router.last_endpoint.decode()
+        thread = threading.Thread(target=serve)
+        thread.start()
+        try:
+            yield endpoint, starts
+        finally:
+            is_closed.set()
+            thread.join()
+
+
+@pytest.mark.parametrize(
+    "fits",
+    [
+        pytest.param(lambda place, length: True, id="what ZMQ drops"),
+        pytest.param(lambda place, length: place < 4000, id="the tail and the marker", marks=pytest.mark.soak),
+        pytest.param(lambda place, length: place < 4000 or place == length - 1, id="the tail alone"),
+        pytest.param(lambda place, length: not 4000 <= place < 4500, id="the middle", marks=pytest.mark.soak),
+    ],
+)
+def test_a_replay_of_10000_batches_finishes_though_the_publisher_drops_some(fits):
+    def batch(block):
+        events = [stored([block], parent=block - 1 or None, padding=bytes(2000))]
+        return [(block - 1).to_bytes(8), msgspec.msgpack.encode([1.0, events])]
+
+    prompt = range(1, 10_001)
+    with Indexer(tries=1) as indexer, replaying(list(map(batch, prompt)), fits) as (endpoint, starts):
+        indexer.post("/register", instance_id=1, replay_endpoint=endpoint, **indexer.engine().endpoints)
+        assert (indexer.settled(), indexer.hit(*prompt), indexer.count("batch")) == ({1: "active"}, 10_000, 10_000)
+    assert starts == sorted(set(starts)), "nothing is asked for twice"

@@ -102,8 +102,7 @@ class Simulation:
 
     def _begin(self, worker: _Worker, now: float) -> None:
         (arrival, hashes), cluster = worker.queue[0], self._cluster
-        hit = next((count for count, block in enumerate(hashes) if block not in worker.cache), len(hashes))
-        cached = min(hit * cluster.block_size, arrival.tokens - 1)
+        cached = min(_blocks_held(worker, hashes) * cluster.block_size, arrival.tokens - 1)
         worker.queued_tokens -= cached
         done_at = now + cluster.overhead + (arrival.tokens - cached) / cluster.rate
         heapq.heappush(self._endings, (done_at, next(self._order), worker, cached))
@@ -126,12 +125,18 @@ class Simulation:
 
     def _keep(self, worker: _Worker, hashes: list[int], contents: list[int]) -> None:
         """As in a real worker, a prefix's end is evicted before its start."""
+        held = _blocks_held(worker, hashes)
         for block in reversed(hashes):
             worker.cache[block] = None
             worker.cache.move_to_end(block)
         excess = len(worker.cache) - self._cluster.cache_tokens // self._cluster.block_size
-        self._index.apply(worker.holdings, Stored(hashes, None, contents))
+        parent = hashes[held - 1] if held else None
+        self._index.apply(worker.holdings, Stored(hashes[held:], parent, contents[held:]))
         self._index.apply(worker.holdings, Removed([worker.cache.popitem(last=False)[0] for _ in range(excess)]))
 
     def _beat(self, worker: _Worker) -> None:
         self._registry.beat(worker.member, pb.Load(requests=len(worker.queue), queued_tokens=worker.queued_tokens))
+
+
+def _blocks_held(worker: _Worker, hashes: list[int]) -> int:
+    return next((count for count, block in enumerate(hashes) if block not in worker.cache), len(hashes))

@@ -1,17 +1,19 @@
 """Changes as the JSON of `/dump` and `/kv_recover`.
 
-Dynamo's format has only the main group. The others' changes go in `group_events` beside it, which its readers ignore.
+Dynamo's format has only main blocks whose tokens and ancestors are known. Other changes go in `group_events` beside its
+`events`. Its readers ignore that, as they do the fields that are added to an event.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from disagg.contract.reachable import Reach
-from disagg.index.changes import MAX_GROUPS, TIERS, Change, Cleared, Removed, Stored
-from disagg.index.events import MalformedError, unsigned
+from disagg.index.chains import KEY_MASK
+from disagg.index.changes import DEVICE, EXTERNAL, MAX_GROUPS, TIERS, Change, Cleared, Removed, Stored
+from disagg.index.events import DECODING_ERRORS, MalformedError, unsigned
 from disagg.index.tokens import WORD
 
 Json = dict[str, Any]
@@ -43,15 +45,20 @@ class _Inner(msgspec.Struct):
 
 class _Event(msgspec.Struct):
     event: _Inner
-    storage_tier: str = TIERS[0]
+    storage_tier: str = TIERS[DEVICE]
     group: Annotated[int, msgspec.Meta(ge=0, lt=MAX_GROUPS)] | None = None
     reach: Reach | None = None
+    bigram: bool = False
+    salt_hash: int = 0
+    copies: Annotated[int, msgspec.Meta(ge=0)] = 1
+    parent_key: Annotated[int, msgspec.Meta(ge=0, le=KEY_MASK)] | None = None
+    before: int | None = None  # in `group_events`, the index of the one in `events` that it precedes; else it is last
 
 
 class _Answer(msgspec.Struct):
-    events: list[_Event]
+    events: list[msgspec.Raw]
     last_event_id: int
-    group_events: list[_Event] = []
+    group_events: list[msgspec.Raw] = []
 
 
 class _Reply(msgspec.Struct):
@@ -60,38 +67,120 @@ class _Reply(msgspec.Struct):
     TooNew: Any = None
 
 
+_EVENT = msgspec.json.Decoder(_Event)
+
+
 class Recovered(NamedTuple):
     changes: list[Change]
     last: int  # the sequence number that they lead up to
     is_whole: bool  # they are all that the rank holds
+    problems: list[str]  # one for each event that is left out
+
+
+class Piece(NamedTuple):
+    worker: int
+    rank: int
+    changes: list[Stored]
 
 
 def decode_recovery(body: bytes) -> Recovered:
     try:
         reply = msgspec.json.decode(body, type=_Reply)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+    except DECODING_ERRORS as error:
         raise MalformedError(f"its answer is malformed: {error}") from None
-    if (answer := reply.TreeDump or reply.Events) is None:
+    answer = reply.TreeDump or reply.Events
+    if answer is None:
         if reply.TooNew is not None:
-            return Recovered([], -1, False)
+            return Recovered([], -1, False, [])
         raise MalformedError(f"it answered {body[:200].decode(errors='replace')}")
-    changes = [change for change in map(_decode, (*answer.events, *answer.group_events)) if change is not None]
-    return Recovered(changes, answer.last_event_id, reply.TreeDump is not None)
+    placed: list[tuple[int, Change]] = []
+    problems = []
+    # `group_events` are read first, so that the sort leaves each ahead of the event that it names.
+    for index, raw in enumerate([*answer.group_events, *answer.events], -len(answer.group_events)):
+        try:
+            event = _EVENT.decode(raw)
+            change = _decode(event, needs_tokens=index >= 0)
+        except (*DECODING_ERRORS, MalformedError) as error:
+            problems.append(str(error))
+            continue
+        place = index
+        if index < 0:
+            place = len(answer.events) if event.before is None else event.before
+        if change is not None:
+            placed.append((place, change))
+    placed.sort(key=lambda pair: pair[0])
+    return Recovered([change for _, change in placed], answer.last_event_id, reply.TreeDump is not None, problems)
 
 
-def encode(changes: Iterable[tuple[int, int, int, Change]]) -> Json:
-    """Each change comes with its worker, its rank and its event id."""
+def encode_history(changes: Iterable[tuple[int, Change]]) -> Json:
+    """One rank's changes, whose order matters. Each comes with its batch's sequence number."""
     lists: dict[str, list[Json]] = {"events": []}
-    for worker, rank, number, change in changes:
-        tier, group = (0, None) if isinstance(change, Cleared) else (change.tier, change.group)
-        event = {"worker_id": worker, "storage_tier": TIERS[tier], "residency_domain": "worker"}
-        event["event"] = {"event_id": number, "data": _data(change), "dp_rank": rank}
-        if isinstance(change, Cleared):
-            lists.pop("group_events", None)  # they are applied after the main group's
-        if group is not None:
-            event |= {"group": group, "reach": change.reach if isinstance(change, Stored) else None}
-        lists.setdefault("events" if group is None else "group_events", []).append(event)
+    for number, change in changes:
+        event = _encode(0, 0, number, change)
+        if _is_dynamos(change):
+            lists["events"].append(event)
+        else:
+            lists.setdefault("group_events", []).append(event | {"before": len(lists["events"])})
     return lists
+
+
+def encode_dump(pieces: Iterable[Piece], **fields: int) -> Iterator[bytes]:
+    """An object with these fields and the events, in parts that are each quick to make. A part may be empty."""
+    yield b"{" + b"".join(b'"%b":%d,' % (name.encode(), value) for name, value in fields.items()) + b'"events":['
+    numbers = itertools.count()
+    separator = b""
+    later: list[bytes] = []
+    for worker, rank, changes in pieces:
+        events: list[Json] = []
+        group_events: list[Json] = []
+        for change in changes:
+            (events if _is_dynamos(change) else group_events).append(_encode(worker, rank, next(numbers), change))
+        if group_events:
+            later.append(_items(group_events))
+        if events:
+            yield separator + _items(events)
+            separator = b","
+        else:
+            yield b""
+    separator = b'],"group_events":['
+    for part in later:
+        yield separator + part
+        separator = b","
+    yield b"]}"
+
+
+def _items(events: list[Json]) -> bytes:
+    return msgspec.json.encode(events)[1:-1]
+
+
+def _is_dynamos(change: Change) -> bool:
+    if isinstance(change, Stored):
+        return change.group is None and bool(change.contents) and change.parent_key is None
+    return isinstance(change, Cleared) or change.group is None
+
+
+def _encode(worker: int, rank: int, number: int, change: Change) -> Json:
+    event = {
+        "worker_id": worker,
+        "storage_tier": TIERS[DEVICE if isinstance(change, Cleared) else change.tier],
+        "residency_domain": "worker",
+        "event": {"event_id": number, "data": _data(change), "dp_rank": rank},
+    }
+    if not isinstance(change, Cleared) and change.group is not None:
+        event["group"] = change.group
+    if not isinstance(change, Stored):
+        return event
+    if change.reach:
+        event["reach"] = change.reach
+    if change.bigram:
+        event["bigram"] = True
+    if change.salt:
+        event["salt_hash"] = change.salt
+    if change.copies != 1:
+        event["copies"] = change.copies
+    if change.parent_key is not None:
+        event["parent_key"] = change.parent_key
+    return event
 
 
 def _data(change: Change) -> Json | str:
@@ -102,17 +191,36 @@ def _data(change: Change) -> Json | str:
     return {"removed": {"block_hashes": change.hashes}} if isinstance(change, Removed) else "cleared"
 
 
-def _decode(event: _Event) -> Change | None:
-    data, tier = event.event.data, TIERS.index(event.storage_tier) if event.storage_tier in TIERS else 0
-    if isinstance(data, str) or data.cleared is not msgspec.UNSET:
-        return Cleared() if not isinstance(data, str) or data.lower() == "cleared" else None
+def _decode(event: _Event, *, needs_tokens: bool) -> Change | None:
+    data = event.event.data
+    if isinstance(data, str):
+        return Cleared() if data.lower() == "cleared" else None
+    if data.cleared is not msgspec.UNSET:
+        return Cleared()
+    tier = TIERS.index(event.storage_tier) if event.storage_tier in TIERS else EXTERNAL
     if data.removed:
         return Removed(unsigned(data.removed.block_hashes), tier, event.group)
-    if not (stored := data.stored):
+    if data.stored is None:
         return None
-    contents = [block.tokens_hash & WORD for block in stored.blocks if block.tokens_hash is not None]
-    is_whole, reach = len(contents) == len(stored.blocks), event.reach
-    if not (is_whole if event.group is None else reach and reach.block_size > 0 and (reach.window or 2) >= 2):
-        raise MalformedError("a stored event lacks its tokens_hash, or its group's geometry")
-    hashes, parent = unsigned([block.block_hash for block in stored.blocks]), stored.parent_hash
-    return Stored(hashes, parent and parent & WORD, contents * is_whole, tier, event.group, reach)
+    hashes = unsigned([block.block_hash for block in data.stored.blocks])
+    contents = [block.tokens_hash & WORD for block in data.stored.blocks if block.tokens_hash is not None]
+    if len(contents) < len(hashes) and (contents or needs_tokens):
+        raise MalformedError("a stored block lacks its tokens_hash")
+    reach = event.reach
+    if event.group is not None and not (reach and reach.block_size > 0 and (reach.window or 2) >= 2):
+        raise MalformedError("a stored event lacks its group's geometry")
+    if event.group is None and not event.copies:
+        raise MalformedError("a stored event has no copies")
+    parent = None if data.stored.parent_hash is None else data.stored.parent_hash & WORD
+    return Stored(
+        hashes,
+        parent,
+        contents,
+        tier,
+        event.group,
+        reach,
+        bigram=event.bigram,
+        salt=event.salt_hash & WORD,
+        copies=event.copies,
+        parent_key=event.parent_key,
+    )

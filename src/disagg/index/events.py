@@ -50,7 +50,7 @@ class BlockRemoved(msgspec.Struct, tag=True, omit_defaults=True):
     group_idx: Count | None = None
 
 
-class _RemovedMap(BlockRemoved, tag="BlockRemoved"):
+class RemovedMap(BlockRemoved, tag="BlockRemoved"):
     locality: Any = None
     ownership: Any = None
 
@@ -77,9 +77,16 @@ class _Envelope(msgspec.Struct, Generic[T], array_like=True):
     dp_rank: Count | None = None
 
 
+class Unreadable(NamedTuple):
+    """Stands in a batch for an event that could not be decoded."""
+
+    problem: str
+
+
 Event = BlockStored | BlockRemoved | AllBlocksCleared
+DECODING_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
 _KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_Map = StoredMap | _RemovedMap | AllBlocksCleared
+_Map = StoredMap | RemovedMap | AllBlocksCleared
 _Array = _StoredArray | _RemovedArray | _ClearedArray
 _MAP, _ARRAY, _MIXED = map(msgspec.msgpack.Decoder, (_Map, _Array, _Envelope[msgspec.Raw]))
 _UNIFORM: list["msgspec.msgpack.Decoder[Any]"] = [
@@ -89,20 +96,24 @@ _UNIFORM: list["msgspec.msgpack.Decoder[Any]"] = [
 
 class Batch(NamedTuple):
     ts: float
-    events: list[Event]
+    events: list[Event | Unreadable]
     dp_rank: int | None
 
 
 def decode_batch(payload: bytes) -> Batch:
-    """Unknown keys, trailing items and kinds of event are ignored."""
+    """Unknown keys, trailing items and kinds of event are ignored. It raises only if nothing in it can be read."""
+    for decoder in _UNIFORM:
+        with contextlib.suppress(*DECODING_ERRORS):
+            return Batch(*msgspec.structs.astuple(decoder.decode(payload)))
     try:
-        for decoder in _UNIFORM:
-            with contextlib.suppress(msgspec.ValidationError):
-                return Batch(*msgspec.structs.astuple(decoder.decode(payload)))
         envelope = _MIXED.decode(payload)
-        return Batch(envelope.ts, [e for e in map(_decode_event, envelope.events) if e is not None], envelope.dp_rank)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+    except DECODING_ERRORS as error:
         raise MalformedError(str(error)) from None
+    events = [event for event in map(_decode_event, envelope.events) if event is not None]
+    unreadable = [event for event in events if isinstance(event, Unreadable)]
+    if unreadable and len(unreadable) == len(envelope.events):
+        raise MalformedError(unreadable[0].problem)
+    return Batch(envelope.ts, events, envelope.dp_rank)
 
 
 def unsigned(hashes: Sequence[Hash]) -> list[int]:
@@ -116,14 +127,22 @@ def read_frames(frames: Sequence[bytes], *, replayed: bool = False) -> tuple[int
     return None if replayed and frames[-2] == END_OF_REPLAY else (int.from_bytes(frames[-2]), frames[-1])
 
 
-def _decode_event(raw: msgspec.Raw) -> Event | None:
-    is_array = (first := memoryview(raw)[0]) >> 4 == 9 or first in (0xDC, 0xDD)
+def _decode_event(raw: msgspec.Raw) -> Event | Unreadable | None:
+    first = memoryview(raw)[0]
+    is_array = first >> 4 == 9 or first in (0xDC, 0xDD)
     try:
         event: Event = (_ARRAY if is_array else _MAP).decode(raw)
-    except msgspec.ValidationError:
-        plain = msgspec.msgpack.decode(raw)
-        kind = plain[0] if is_array and plain else plain.get("type") if isinstance(plain, dict) else None
-        if isinstance(kind, str) and kind not in _KNOWN:
-            return None
-        raise
+    except DECODING_ERRORS as error:
+        return None if _is_of_unknown_kind(raw) else Unreadable(str(error))
     return event
+
+
+def _is_of_unknown_kind(raw: msgspec.Raw) -> bool:
+    try:
+        plain = msgspec.msgpack.decode(raw)
+    except (*DECODING_ERRORS, TypeError):  # the last for a map whose key is a map
+        return False
+    match plain:
+        case [str(kind), *_] | {"type": str(kind)}:
+            return kind not in _KNOWN
+    return False

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import zmq
 
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.index import dumps
 from disagg.index.prefixes import Index, Lookup, bits_of
 from disagg.index.recovery import Recovery
+from disagg.index.replica import Replica
 from disagg.index.sockets import Endpoints
 from disagg.index.subscription import Subscription
 
@@ -34,9 +36,15 @@ class Pool:
     subscriptions: dict[tuple[int, int], Subscription] = field(default_factory=dict)  # by instance and rank
     _labels: dict[int, tuple[str, str]] = field(default_factory=dict)  # the same, by bit
 
-    def ranks(self) -> Iterator[tuple[int, int, Any]]:
+    def ranks(self) -> Iterator[tuple[int, int, Replica]]:
         for (instance, _), subscription in self.subscriptions.items():
-            yield from ((instance, rank, replica.holdings) for rank, replica in subscription.replicas.items())
+            yield from ((instance, rank, replica) for rank, replica in subscription.replicas.items())
+
+    def dump(self) -> Iterator[dumps.Piece]:
+        """Each rank is given as it is when its turn comes, and one that has gone by then holds nothing."""
+        for instance, rank, replica in list(self.ranks()):
+            for changes in replica.holdings.dump():
+                yield dumps.Piece(instance, rank, changes)
 
     def score(self, lookups: list[Lookup]) -> Json:
         """In tokens. Each tier's score includes the faster ones."""
@@ -67,7 +75,9 @@ class Pool:
 
     def _label(self, bit: int) -> tuple[str, str]:
         if bit not in self._labels:
-            self._labels = {holdings.bit: (str(instance), str(rank)) for instance, rank, holdings in self.ranks()}
+            self._labels = {
+                replica.holdings.bit: (str(instance), str(rank)) for instance, rank, replica in self.ranks()
+            }
         return self._labels[bit]
 
 
@@ -133,13 +143,15 @@ class Fleet:
                 worker["listeners"][str(rank)] |= {"last_error": problem} if problem else {}
         return list(found.values())
 
-    def dump(self) -> Json:
-        def of(pool: Pool) -> Json:
-            changes = ((instance, rank, change) for instance, rank, held in pool.ranks() for change in held.dump())
-            numbered = ((instance, rank, number, change) for number, (instance, rank, change) in enumerate(changes))
-            return {"block_size": pool.index.block_size, **dumps.encode(numbered)}
-
-        return {":".join(name): of(pool) for name, pool in self.pools.items()}
+    def dump(self) -> Iterator[bytes]:
+        """JSON, in parts that are each quick to make. The fleet may change between them."""
+        yield b"{"
+        separator = b""
+        for name, pool in list(self.pools.items()):
+            yield separator + msgspec.json.encode(":".join(name)) + b":"
+            yield from dumps.encode_dump(pool.dump(), block_size=pool.index.block_size)
+            separator = b","
+        yield b"}"
 
     def close(self) -> None:
         while self.pools:

@@ -1,12 +1,13 @@
-"""The index of all ranks that have one block size. holdings.py has the theory."""
+"""The index of all ranks that have one block size. chains.py has the theory."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from disagg.index import tokens
+from disagg.index.chains import KEY_MASK, ROOT, STEP
 from disagg.index.changes import TIERS, Change, Cleared, Stored
-from disagg.index.holdings import KEY_MASK, STEP, Holdings
+from disagg.index.holdings import Holdings
 
 
 class Match(NamedTuple):
@@ -47,10 +48,16 @@ class Index:
         self._has_bigrams |= isinstance(change, Stored) and change.bigram
         return is_placed
 
-    def look_up(self, packed: bytes, lora: str | None = None, salt: str | None = None) -> list["Lookup"]:
+    def look_up(
+        self, packed: bytes, lora: str | None = None, salt: str | None = None, media: Sequence[Sequence[int]] = ()
+    ) -> list["Lookup"]:
         """No rank matches in more than one."""
-        seed, kinds = tokens.seed_of(lora, salt), (False, True)[: 1 + self._has_bigrams]
-        return [Lookup(self, tokens.content_hashes(packed, self.block_size, seed, bigram=kind)) for kind in kinds]
+        seed = tokens.seed_of(lora, salt)
+        kinds = (False, True) if self._has_bigrams else (False,)
+        return [
+            Lookup(self, tokens.content_hashes(packed, self.block_size, seed, bigram=bigram, media=media))
+            for bigram in kinds
+        ]
 
 
 class Lookup:
@@ -90,7 +97,8 @@ class Lookup:
         return [match for match in found if match.tokens and match.ranks]
 
     def _chain(self, contents: Iterable[int]) -> Iterator[int]:
-        key, keys = 1, self._keys
+        key = ROOT
         for content in contents:
-            keys.append(key := (key * STEP + content) & KEY_MASK)
+            key = (key * STEP + content) & KEY_MASK
+            self._keys.append(key)
             yield key

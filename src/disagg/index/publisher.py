@@ -10,8 +10,7 @@ import tempfile
 import threading
 import urllib.parse
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import msgspec
 import zmq
@@ -111,19 +110,23 @@ class Publisher:
                 stop.send(b"")
                 thread.join()
 
-    def recover(self, start: int | None, end: int | None) -> dict[str, Any]:
+    def recover(self, start: int | None, end: int | None) -> list[bytes]:
+        """JSON, in parts. One call that encoded a whole dump would keep the worker's other threads waiting."""
         if start is not None and end is not None and end < start:
-            return {"InvalidRange": {"start_id": start, "end_id": end}}
+            return [msgspec.json.encode({"InvalidRange": {"start_id": start, "end_id": end}})]
         with self._lock:
-            last = {"last_event_id": (newest := self._next - 1)}
-            if start is not None and start > newest:
-                return {"TooNew": {"requested_start": start, "requested_end": end, "newest_available": max(0, newest)}}
-            numbered: Iterable[tuple[int, Change]]
-            if start is None or start < self._buffer[0][0]:
-                kind, numbered = "TreeDump", enumerate[Change](self._mirror.holdings.dump())
-            else:
-                kind, numbered = "Events", [(n, c) for n, _, changes in self._buffer if n >= start for c in changes]
-        return {kind: dumps.encode((0, 0, *change) for change in numbered) | last}
+            newest = self._next - 1
+            buffered = list(self._buffer)
+            needs_dump = start is None or (start <= newest and start < buffered[0][0])
+            dump = self._mirror.holdings.dump() if needs_dump else iter(())
+        if start is None or needs_dump:
+            pieces = (dumps.Piece(0, 0, changes) for changes in dump)
+            return [b'{"TreeDump":', *dumps.encode_dump(pieces, last_event_id=newest), b"}"]
+        if start > newest:
+            answer = {"requested_start": start, "requested_end": end, "newest_available": max(0, newest)}
+            return [msgspec.json.encode({"TooNew": answer})]
+        history = ((number, change) for number, _, changes in buffered if number >= start for change in changes)
+        return [msgspec.json.encode({"Events": dumps.encode_history(history) | {"last_event_id": newest}})]
 
     def admits(self, authorization: str) -> bool:
         return bearer.admits(self._key, authorization)
@@ -174,12 +177,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not all(value.isdecimal() and len(value) <= 20 for value in query.values()):
             return self.send_error(400, "start and end must be sequence numbers")
         start, end = (int(query[name]) if name in query else None for name in ("start", "end"))
-        body = msgspec.json.encode(self.server.publisher.recover(start, end))
+        parts = self.server.publisher.recover(start, end)
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(sum(map(len, parts))))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.writelines(filter(None, parts))
         return None
 
     def log_message(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """Fetches what a subscriber has missed, by ZMQ replay or from `/kv_recover`. It changes nothing."""
 
 import asyncio
+from dataclasses import dataclass, field
 
 import httpx
 import zmq
@@ -15,6 +16,20 @@ from disagg.index.events import read_frames
 from disagg.index.sockets import Endpoints
 
 MAX_BYTES = 2**30  # of one replay or download
+HIGH_WATER_MARK = 1000  # messages that vLLM 0.32's replay socket queues. It drops the rest, even its end marker
+_LULL_SECONDS = 0.25  # of silence after that many, which then means that the rest were dropped
+
+
+@dataclass
+class _Replay:
+    wanted: int  # the next sequence number
+    batches: list[tuple[int, bytes]] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, sequence: int, payload: bytes) -> None:
+        self.batches.append((sequence, payload))
+        self.size += len(payload)
+        self.wanted = sequence + 1
 
 
 class Recovery:
@@ -25,24 +40,48 @@ class Recovery:
         timeout, limits = httpx.Timeout(None, connect=config.connect_timeout), httpx.Limits(max_keepalive_connections=0)
         self._http = httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False)
 
-    async def replay(self, endpoints: Endpoints, start: int) -> list[tuple[int, bytes]]:
-        """The batches that the publisher still has from `start` on. They need not begin there."""
-        batches, size = [], 0
+    async def replay(self, endpoints: Endpoints, start: int, *, needs_start: bool = False) -> list[tuple[int, bytes]]:
+        """The batches that the publisher still has from `start` on. They may begin later, unless it `needs_start`."""
+        replay = _Replay(start)
         try:
-            with zmq.asyncio.Socket(sockets.make(zmq.DEALER, str(endpoints.replay), endpoints.secret)) as dealer:
-                dealer.rcvhwm = 0  # or the publisher would drop what does not fit
-                dealer.connect(str(endpoints.replay))
-                async with asyncio.timeout(self.config.recovery_timeout):
-                    await dealer.send_multipart([b"", start.to_bytes(8)])
-                    while size <= MAX_BYTES:
-                        frames = await asyncio.wait_for(dealer.recv_multipart(), self.config.connect_timeout)
-                        if (batch := read_frames(frames, replayed=True)) is None:
-                            break
-                        batches.append(batch)
-                        size += len(batch[1])
+            async with asyncio.timeout(self.config.recovery_timeout):
+                is_complete = False
+                while not is_complete and replay.size <= MAX_BYTES:
+                    is_complete = await self._replay_more(endpoints, replay, needs_start)
         except (TimeoutError, zmq.ZMQError) as error:
-            raise PeerLostError(f"{endpoints.replay} did not finish a replay: {error or 'it timed out'}") from None
-        return batches
+            raise PeerLostError(f"{endpoints.replay} did not finish a replay: {str(error) or 'it timed out'}") from None
+        return replay.batches
+
+    async def _replay_more(self, endpoints: Endpoints, replay: _Replay, needs_start: bool) -> bool:
+        """Asks once, and keeps the answer as far as it is unbroken. Says whether that is surely all.
+
+        Each request has a new socket, so that its queue starts empty and nothing of an earlier answer arrives.
+        """
+        count = 0
+        with zmq.asyncio.Socket(sockets.make(zmq.DEALER, str(endpoints.replay), endpoints.secret)) as dealer:
+            dealer.rcvhwm = 0
+            dealer.connect(str(endpoints.replay))
+            await dealer.send_multipart([b"", replay.wanted.to_bytes(8)])
+            while replay.size <= MAX_BYTES:
+                patience = self.config.connect_timeout if count < HIGH_WATER_MARK else _LULL_SECONDS
+                try:
+                    frames = await asyncio.wait_for(dealer.recv_multipart(), patience)
+                except TimeoutError:
+                    if count:
+                        return False
+                    raise
+                batch = read_frames(frames, replayed=True)
+                if batch is None:
+                    return count < HIGH_WATER_MARK  # the marker may have fitted where the last batches did not
+                sequence, payload = batch
+                if sequence > replay.wanted and count:
+                    return False
+                if sequence > replay.wanted and needs_start:
+                    raise PeerLostError(f"its replay no longer has batch {replay.wanted}")
+                if sequence >= replay.wanted:
+                    replay.add(sequence, payload)
+                    count += 1
+        return False
 
     async def download(self, endpoints: Endpoints, start: int | None, end: int | None) -> Recovered:
         """With no `start`, or one that is too old, it is all that the rank holds, and says so."""

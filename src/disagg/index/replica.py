@@ -1,35 +1,53 @@
 """One rank's cache as the index knows it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
-from disagg.index.changes import Change, Translator
-from disagg.index.events import Event
+from disagg.index.changes import Change
+from disagg.index.events import Event, MalformedError, Unreadable
 from disagg.index.prefixes import Index
-
-Drop = Callable[[str, str], None]
+from disagg.index.translator import Drop, Translator
 
 
 class Replica:
     def __init__(self, index: Index, drop: Drop, bit: int | None = None) -> None:
-        self._index, self._drop = index, drop
-        self.holdings, self.translator = index.add(bit), Translator(index.block_size, drop)
+        self._index = index
+        self._drop = drop
+        self._start(bit)
 
-    def hear(self, events: Iterable[Event]) -> list[Change]:
-        """Raises MalformedError, and then has applied none of them."""
-        changes = [change for change in map(self.translator.translate, events) if change is not None]
-        return list(filter(self.apply, changes))
+    def hear(self, events: Sequence[Event | Unreadable]) -> list[Change]:
+        """Applies the events, and gives what they meant. One that makes no sense is dropped, and only that one."""
+        self.translator.preview(events)
+        changes = []
+        for event in events:
+            change = self._translate(event)
+            if change is not None:
+                self.apply(change)
+                changes.append(change)
+        return changes
 
-    def apply(self, change: Change) -> bool:
+    def apply(self, change: Change) -> None:
         self.translator.learn(change)
-        if not (is_placed := self._index.apply(self.holdings, change)):
-            self._drop("orphan", "stored blocks follow one that it never announced, or has removed")
-        return is_placed
+        if not self._index.apply(self.holdings, change):
+            self._drop("orphan", "stored blocks follow one that it never announced, or removed long ago")
 
     def restart(self) -> None:
         """Forget its groups too."""
         self.close()
-        self.holdings = self._index.add(self.holdings.bit)
-        self.translator = Translator(self._index.block_size, self._drop)
+        self._start(self.holdings.bit)
 
     def close(self) -> None:
         self._index.remove(self.holdings)
+
+    def _start(self, bit: int | None) -> None:
+        self.holdings = self._index.add(bit)
+        self.translator = Translator(self._index.block_size, self._drop, self.holdings.salt_of)
+
+    def _translate(self, event: Event | Unreadable) -> Change | None:
+        if isinstance(event, Unreadable):
+            self._drop("malformed", f"an event is left out: {event.problem}")
+            return None
+        try:
+            return self.translator.translate(event)
+        except MalformedError as error:
+            self._drop("malformed", f"an event is left out: {error}")
+            return None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram,
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route, Router
 
 from disagg import web
@@ -56,11 +56,25 @@ class _Registration(_Unregistration, kw_only=True):
     guarded: bool = False
 
 
+class _Media(msgspec.Struct):
+    mm_hash: int
+
+
+class _BlockMedia(msgspec.Struct):
+    mm_objects: list[_Media]
+
+
 class _Query(_Named, kw_only=True):
     token_ids: msgspec.Raw
+    block_mm_infos: list[_BlockMedia | None] | None = None
     lora_name: str | None = None
     cache_salt: str | None = None
     cache_namespace: str | None = None
+
+    @property
+    def media(self) -> list[list[int]]:
+        blocks = [block.mm_objects if block else [] for block in self.block_mm_infos or ()]
+        return [[item.mm_hash & tokens.WORD for item in items] for items in blocks]
 
 
 class _HashQuery(_Named, kw_only=True):
@@ -113,10 +127,10 @@ class Indexer(Collector):
     def _query(self, body: bytes) -> Response:
         with self._timer.time():
             query = msgspec.json.decode(body, type=_Query)
-            packed, pool = tokens.from_json(query.token_ids), self._fleet.pool(query.name)
-            return _json(
-                pool.score(pool.index.look_up(packed, query.lora_name, query.cache_salt or query.cache_namespace))
-            )
+            packed = tokens.from_json(query.token_ids)
+            pool = self._fleet.pool(query.name)
+            salt = query.cache_salt or query.cache_namespace
+            return _json(pool.score(pool.index.look_up(packed, query.lora_name, salt, query.media)))
 
     def _query_by_hash(self, body: bytes) -> Response:
         with self._timer.time():
@@ -128,7 +142,7 @@ class Indexer(Collector):
         return _json([worker for worker in self._fleet.workers() if wanted.items() <= worker.items()])
 
     async def _dump(self, request: Request) -> Response:
-        return _json(self._fleet.dump())
+        return StreamingResponse(_giving_way(self._fleet.dump()), media_type="application/json")
 
     async def _health(self, request: Request) -> Response:
         return Response()
@@ -139,6 +153,14 @@ class Indexer(Collector):
 
 def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+async def _giving_way(parts: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Queries and events get a turn after each part, even if the reader never falls behind."""
+    for part in parts:
+        if part:
+            yield part
+        await asyncio.sleep(0)
 
 
 def _answering(handle: Callable[[bytes], Response]) -> Callable[[Request], Awaitable[Response]]:

@@ -21,7 +21,7 @@ from xxhash import xxh3_64_intdigest
 from disagg.errors import DisaggError, PeerLostError
 from disagg.index.changes import Cleared
 from disagg.index.dumps import Recovered
-from disagg.index.events import AllBlocksCleared, MalformedError, decode_batch, read_frames
+from disagg.index.events import AllBlocksCleared, MalformedError, Unreadable, decode_batch, read_frames
 from disagg.index.inbox import Inbox
 from disagg.index.prefixes import Index
 from disagg.index.recovery import Recovery
@@ -159,6 +159,8 @@ class Subscription:
         for attempt in range(config.tries - 1):
             with contextlib.suppress(DisaggError):
                 fetched = await self._fetch(end)
+                if fetched.download and fetched.download.problems:
+                    raise MalformedError(fetched.download.problems[0])  # the last try makes do without such events
                 if end is None or fetched.last >= end - 1 or fetched.is_whole or self._in_doubt:
                     return fetched
             await asyncio.sleep(config.retry_wait * 2**attempt)
@@ -179,8 +181,8 @@ class Subscription:
             return await self._fetch_whole(complete=False)
         if endpoints.replay:
             try:
-                batches = await self._recovery.replay(endpoints, start)
-                if not endpoints.recover or (batches[0][0] <= start if batches else end is None):
+                batches = await self._recovery.replay(endpoints, start, needs_start=bool(endpoints.recover))
+                if not endpoints.recover or batches or end is None:
                     return _Fetched(False, batches)
             except DisaggError:
                 if not endpoints.recover:
@@ -192,8 +194,8 @@ class Subscription:
         if self.endpoints.recover:
             download = await self._recovery.download(self.endpoints, None, None)
             return _Fetched(download.is_whole or download.last < 0, download=download)
-        batches = await self._recovery.replay(self.endpoints, 0)
-        if complete and (not batches or batches[0][0]):
+        batches = await self._recovery.replay(self.endpoints, 0, needs_start=complete)
+        if complete and not batches:
             raise PeerLostError("its replay no longer goes back to its start")
         return _Fetched(True, batches)
 
@@ -206,7 +208,10 @@ class Subscription:
             if sequence >= self._expected:
                 self._apply(sequence, payload)
             await self._give_way()
-        if download := fetched.download:
+        download = fetched.download
+        if download:
+            for problem in download.problems:
+                self._note("malformed", f"a recovered event is left out: {problem}")
             for change in download.changes:
                 self.replicas[self._rank].apply(change)
                 await self._give_way()
@@ -215,23 +220,38 @@ class Subscription:
         self._in_doubt = False
 
     def _apply(self, sequence: int, payload: bytes) -> None:
-        self._expected, self._last_digest = sequence + 1, xxh3_64_intdigest(payload)
-        self._first_digest = self._first_digest if sequence else self._last_digest
+        self._expected = sequence + 1
+        self._last_digest = xxh3_64_intdigest(payload)
+        if not sequence:
+            self._first_digest = self._last_digest
         try:
             _, events, rank = decode_batch(payload)
-            if (rank := self._rank if rank is None or self._is_one_rank else rank) >= MAX_RANKS and rank != self._rank:
-                raise MalformedError(f"its rank is {rank}, and the limit is {MAX_RANKS}")
-            if rank not in self.replicas:
-                self.replicas[rank] = Replica(self._index, self._note)
-            self.replicas[rank].hear(events)
+            replica = self._replica_for(rank)
         except MalformedError as error:
-            if self.endpoints.recover:  # it may have had removals
-                self._retry_at = min(self._retry_at, time.monotonic() + self._recovery.config.resync_interval)
-            return self._note("malformed", f"batch {sequence}: {error}")
+            self._note("malformed", f"batch {sequence}: {error}")
+            self._schedule_dump()
+            return
+        replica.hear(events)
         self.counts["batch"] += 1
         if self.lost and (not sequence or any(isinstance(event, AllBlocksCleared) for event in events)):
-            self.lost, self._retry_at = "", math.inf
-        return None
+            self.lost = ""
+            self._retry_at = math.inf
+        if any(isinstance(event, Unreadable) for event in events):
+            self._schedule_dump()
+
+    def _replica_for(self, rank: int | None) -> Replica:
+        if rank is None or self._is_one_rank:
+            rank = self._rank
+        if rank not in self.replicas:
+            if rank >= MAX_RANKS:
+                raise MalformedError(f"its rank is {rank}, and the limit is {MAX_RANKS}")
+            self.replicas[rank] = Replica(self._index, self._note)
+        return self.replicas[rank]
+
+    def _schedule_dump(self) -> None:
+        """What could not be read may have been a removal."""
+        if self.endpoints.recover:
+            self._retry_at = min(self._retry_at, time.monotonic() + self._recovery.config.resync_interval)
 
     def _forget(self) -> None:
         for replica in self.replicas.values():

@@ -2,13 +2,15 @@
 
 import array
 import contextlib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 WORD = 2**64 - 1
+_DIGEST = re.compile("[0-9a-fA-F]{64}")
 _Ids = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
 
 try:
@@ -36,12 +38,34 @@ def from_msgpack(raw: msgspec.Raw) -> tuple[bytes, bool]:
     return pack([*(pair[0] for pair in pairs), pairs[-1][1]]), True
 
 
+def salt_hash(salt: str | None) -> int:
+    """What a salt adds to the seed. The index keeps this, and never the salt."""
+    return xxh3_64_intdigest(salt.encode(), 1) if salt else 0
+
+
 def seed_of(lora: str | None = None, salt: str | None = None) -> int:
-    parts = (xxh3_64_intdigest(name.encode(), seed) for seed, name in enumerate((lora, salt)) if name)
-    return (1337 + sum(parts)) & WORD
+    lora_hash = xxh3_64_intdigest(lora.encode()) if lora else 0
+    return (1337 + lora_hash + salt_hash(salt)) & WORD
 
 
-def content_hashes(packed: bytes, block_size: int, seed: int, *, bigram: bool = False) -> Iterator[int]:
-    """Of each whole block, unchained. An image's blocks are hashed from their tokens like any other."""
-    step, length = 4 * block_size, 4 * (block_size + bigram)
-    return (xxh3_64_intdigest(packed[at : at + length], seed) for at in range(0, len(packed) - length + 1, step))
+def media_hash(identifier: object) -> int:
+    """Of an image, or of whatever else sets a block apart from others with its tokens."""
+    if not isinstance(identifier, str):
+        return xxh3_64_intdigest(msgspec.msgpack.encode(identifier))
+    if _DIGEST.fullmatch(identifier):
+        return int(identifier[:16], 16)
+    return xxh3_64_intdigest(identifier.encode())
+
+
+def content_hashes(
+    packed: bytes, block_size: int, seed: int, *, bigram: bool = False, media: Sequence[Sequence[int]] = ()
+) -> Iterator[int]:
+    """Of each whole block, unchained. `media` has the media hashes of each block, or of the first few."""
+    step = 4 * block_size
+    length = step + 4 if bigram else step
+    starts = range(0, len(packed) - length + 1, step)
+    for start, hashes in zip(starts, media, strict=False):
+        suffix = array.array("Q", sorted(hashes)).tobytes()
+        yield xxh3_64_intdigest(packed[start : start + length] + suffix, seed)
+    for start in starts[len(media) :]:
+        yield xxh3_64_intdigest(packed[start : start + length], seed)
