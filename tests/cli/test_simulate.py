@@ -85,3 +85,71 @@ def test_a_malformed_line_is_counted_and_named_and_harms_nothing(simulate, tmp_p
     )
     code, message = simulate(bad[:1])
     assert (code, "it has no request that can be read" in message) == (2, True)
+
+
+def chats(stamp=lambda ms: ms / 1000, block_size=16, **fields):
+    """60 requests, about five a second. `stamp` takes milliseconds."""
+    chance = random.Random(0)
+    now = 0
+    lines = []
+    for _ in range(60):
+        now += chance.randrange(400)
+        tokens = chance.randrange(300, 3000)
+        talk = chance.randrange(40)
+        ids = [1000 * talk + block for block in range(-(-tokens // block_size))]
+        lines.append(json.dumps(fields | {"timestamp": stamp(now), "input_length": tokens, "hash_ids": ids}))
+    return lines
+
+
+BAILIAN = {"chat_id": 7, "parent_chat_id": -1, "type": "text", "turn": 1}
+
+
+@pytest.mark.parametrize(
+    ("stamp", "block_size", "fields"),
+    [
+        (lambda ms: ms / 1000, 16, BAILIAN),
+        (lambda ms: ms / 1000, 16, {}),
+        (lambda ms: ms / 1000, 512, {}),
+        (lambda ms: ms, 16, {}),
+        (lambda ms: ms, 48, {}),
+        (lambda ms: ms + 0.5, 64, {}),
+        (lambda ms: 1_750_000_000 + ms / 1000, 16, {}),
+        (lambda ms: 1_750_000_000_000 + ms, 16, BAILIAN),
+        (lambda ms: str((1_750_000_000_000 + ms) * 10**6), 512, {}),
+    ],
+)
+def test_the_unit_and_the_block_size_are_worked_out(simulate, stamp, block_size, fields):
+    expected = simulate(chats(int, block_size), "--block-size", block_size)
+    assert expected["utilization"] < 0.2, "read a thousand times too fast, it would keep every worker busy"
+    assert simulate(chats(stamp, block_size, **fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("stamp", "fields", "unit", "cause"),
+    [
+        (lambda ms: ms // 1000, {}, "s", "as close together as seconds"),
+        (lambda ms: 2 * 10**9 + ms, {}, "ms", "since a machine started"),
+        (lambda ms: ms / 100, {}, "s", "have fractions"),
+        (lambda ms: ms / 1000 * 1000, BAILIAN, "ms", "all whole numbers"),
+    ],
+)
+def test_an_ambiguous_unit_stops_it_until_the_flag_settles_it(simulate, stamp, fields, unit, cause):
+    code, message = simulate(chats(stamp, **fields))
+    assert (code, cause in message, "--time-unit s or --time-unit ms" in message) == (2, True, True)
+    in_ms = chats(lambda ms: round((stamp(ms) - stamp(0)) * (1000 if unit == "s" else 1)))
+    assert simulate(chats(stamp, **fields), "--time-unit", unit) == simulate(in_ms)
+
+
+@pytest.mark.parametrize(
+    ("trace", "flags", "cause"),
+    [
+        ([line(0, [1], 100)], ("--block-size", 16), "it has 1 hash_ids for 100 tokens, but --block-size is 16"),
+        ([line(0, [1], 10), *chats()], ("--block-size", 512), "fits 1 of 61 lines"),
+        ([line(0, [1, 2], 100)], ("--block-size", 2**20), "fits 0 of 1 lines"),
+        ([line(0, [1], 5000)], (), "blocks of 4096 tokens as well as of 8192"),
+        ([line(0, [*range(10**power)], 10**4) for power in (2, 3, 4)], (), "no block size fits"),
+    ],
+)
+def test_a_block_size_that_is_wrong_or_cannot_be_told_stops_it(simulate, trace, flags, cause):
+    code, message = simulate(trace, *flags)
+    assert (code, cause in message, "--block-size" in message) == (2, True, True), message

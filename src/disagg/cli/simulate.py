@@ -6,21 +6,32 @@ from typing import Any
 import numpy as np
 from rich.progress import track
 
-from disagg.cli.output import check_plot, console, print_json, print_table
+from disagg.cli.output import console, print_json, print_table
 from disagg.coordinator.simulation import Cluster, Outcome, Simulation
-from disagg.coordinator.trace import read_trace
+from disagg.coordinator.trace import Trace, read_trace
 
 _PERCENTILES = (50, 90, 99)
 
 
-def run_simulate(path: Path, cluster: Cluster, plot: Path | None, as_json: bool) -> None:
-    check_plot(plot)
-    trace, progress = read_trace(path, cluster.block_size), console(progress=True)
+def load_trace(path: Path, block_size: int | None, time_unit: str | None) -> Trace:
+    """Reads it, and says how."""
+    trace = read_trace(path, block_size, time_unit)
+    progress = console(progress=True)
     for problem in trace.problems:
         progress.print(f"{problem}. It is left out.")
+    progress.print(
+        f"Read {len(trace.arrivals)} requests over {trace.arrivals[-1].time:g} s, "
+        f"with --time-unit {trace.time_unit} --block-size {trace.block_size}."
+    )
+    return trace
+
+
+def run_simulate(name: str, trace: Trace, cluster: Cluster, plot: Path | None, as_json: bool) -> None:
+    progress = console(progress=True)
     shown = track(trace.arrivals, "replaying", console=progress, transient=True, disable=not progress.is_terminal)
     outcome = Simulation(cluster).run(shown)
-    waits, work = [1e3 * wait for _, wait in outcome.waits], np.array(outcome.work)
+    waits = [1e3 * wait for _, wait in outcome.waits]
+    work = np.array(outcome.work)
     busy = work.sum() / cluster.rate + len(waits) * cluster.overhead
     report: dict[str, Any] = {
         "policy": cluster.policy,
@@ -45,9 +56,9 @@ def run_simulate(path: Path, cluster: Cluster, plot: Path | None, as_json: bool)
         print_json(report)
     else:
         hidden = ("problems", "refusals_by_cause", "ttft_ms", "cost_model")
-        rows = [(name, value) for name, value in report.items() if name not in hidden]
+        rows = [(key, value) for key, value in report.items() if key not in hidden]
         rows += [(f"refused: {cause}", count) for cause, count in outcome.refusals.items()]
-        print_table(("", path.name), [*rows, *((f"TTFT {p}, ms", ms) for p, ms in report["ttft_ms"].items())])
+        print_table(("", name), [*rows, *((f"TTFT {p}, ms", ms) for p, ms in report["ttft_ms"].items())])
         print(
             "\nCost model: {description}, at {tokens_per_second:g} tokens/s and {overhead_ms:g} ms.".format(
                 **report["cost_model"]

@@ -103,13 +103,25 @@ class Policy(enum.StrEnum):
     round_robin = "round_robin"
 
 
+class TimeUnit(enum.StrEnum):
+    s = "s"
+    ms = "ms"
+    us = "us"
+    ns = "ns"
+
+
 @app.command()
 def simulate(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="Requests in Mooncake's format, one on each line.")],
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="Requests in Mooncake's or Bailian's format.")],
     prefill_workers: Annotated[int, typer.Option(min=1, max=16384)] = 8,
     cache_tokens: Annotated[int, typer.Option(min=1, help="In each worker.")] = 1_024_000,
     policy: Annotated[Policy, typer.Option(case_sensitive=False)] = Policy.kv_aware,
-    block_size: Annotated[int, typer.Option(min=1, max=2**20, help="Tokens for each of the trace's hash_ids.")] = 512,
+    block_size: Annotated[
+        int | None, typer.Option(min=1, max=2**20, help="Tokens for each of its hash_ids. By default it is worked out.")
+    ] = None,
+    time_unit: Annotated[
+        TimeUnit | None, typer.Option(case_sensitive=False, help="Of its timestamps. By default it is worked out.")
+    ] = None,
     tokens_per_second: Annotated[float, typer.Option(min=1, max=1e9, help="How fast a worker prefills.")] = 10_000,
     overhead_ms: Annotated[float, typer.Option(min=0, max=1e6, help="Added to each prompt's time.")] = 20,
     max_queued: Annotated[int, typer.Option(min=0, max=2**24, help="Requests that may wait in one worker.")] = 1024,
@@ -117,12 +129,23 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay a trace through the router and the index, to size a prefill pool."""
-    from disagg.cli.simulate import run_simulate
+    from disagg.cli.output import check_plot
+    from disagg.cli.simulate import load_trace, run_simulate
     from disagg.coordinator.simulation import Cluster
 
-    costs = tokens_per_second, overhead_ms / 1e3, 1 + max_queued
     with configured(None):
-        run_simulate(trace, Cluster(prefill_workers, cache_tokens, policy.value, block_size, *costs), plot, as_json)
+        check_plot(plot)
+        requests = load_trace(trace, block_size, time_unit)
+        cluster = Cluster(
+            workers=prefill_workers,
+            cache_tokens=cache_tokens,
+            policy=policy.value,
+            block_size=requests.block_size,
+            rate=tokens_per_second,
+            overhead=overhead_ms / 1e3,
+            capacity=1 + max_queued,
+        )
+        run_simulate(trace.name, requests, cluster, plot, as_json)
 
 
 @app.command("bench-end", hidden=True)
