@@ -81,11 +81,13 @@ def tune(
     peer: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="On the decode machine: where that one listens.")
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Turns for each setting.")] = 9,
+    repeats: Annotated[
+        int, typer.Option(min=1, max=1000, help="Turns for each value, before the best one is confirmed.")
+    ] = 9,
     write: Annotated[bool, typer.Option("--write/--dry-run", help="Whether to change the file.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Find the best path, message size and depth for this model and link, and write them into the config."""
+    """Find the best message size and depth for this model and link, and write them into the config."""
     with configured(config) as loaded:
         from disagg.cli.bench import choose_workload
         from disagg.cli.tune import run_tune, serve_source
