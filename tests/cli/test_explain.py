@@ -37,6 +37,12 @@ def test_it_draws_each_group_and_rank_from_a_folder_with_no_weights(random_model
     assert "1 0 window heads 1, full heads 1 12 KiB 6" in lines
 
 
+def test_it_says_that_a_vllm_pool_is_not_what_it_draws(kimi, tmp_path):
+    result = explain(tmp_path, kimi, "--tokens", 96, "--json", prefill={"engine": "vllm"})
+    assert "built-in engine's cache" in result.stderr
+    assert json.loads(result.stdout)["cut"] == 95
+
+
 @pytest.mark.parametrize(
     ("flags", "code", "says"),
     [

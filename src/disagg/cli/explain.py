@@ -20,6 +20,9 @@ _WIDTH = 48  # characters in a strip of blocks
 
 
 def run_explain(config: Config, tokens: int, cached: int, as_json: bool) -> None:
+    if any(config.pool(role).engine == "vllm" for role in ROLES):
+        notice = "Note: explain draws the built-in engine's cache. vLLM chooses its own blocks when it starts."
+        console(progress=True).print(notice)
     plans = plan_pair(Checkpoint(config.model, weights=False), config)
     for role, plan in plans.items():
         if tokens + (1 if role == "decode" else -1) > plan.max_tokens:
