@@ -35,9 +35,10 @@ def test_it_finds_what_this_machine_really_has(here):
             {"prefill": REMOTE, "decode": REMOTE, "transfer": {"path": "rdma"}},
             ("memlock", "problem", "64 KiB"),
         ),
+        ({"shm_free": 2**26}, {"prefill": {"workers": 3}, "decode": {"workers": 3}}, None),
         (
             {"shm_free": 2**26},
-            {"prefill": {"workers": 3}, "decode": {"workers": 3}},
+            {"prefill": {"workers": 3}, "decode": {"workers": 3}, "transfer": {"ucx": {"TLS": "sm,tcp"}}},
             ("/dev/shm", "problem", "9 link(s) take about 72 MiB"),
         ),
         ({}, {"decode": {"devices": "cuda:0"}}, ("GPUs", "problem", "has cuda:0, but 0 are visible")),

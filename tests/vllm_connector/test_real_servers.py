@@ -19,12 +19,19 @@ pytestmark = [
     pytest.mark.timeout(1200),
 ]
 DEVICES = {"devices": "cuda:0" if ON_GPU else "cpu", "cache_size": "256MiB", "threads": 1}
+FLOAT32 = {"dtype": "float32"}  # for exact tokens
 VLLM = {"engine": "vllm", "block_size": 32, "vllm_args": SMALL, **DEVICES}
 
 
 @pytest.fixture(scope="module")
 def text():
     return transformers.AutoTokenizer.from_pretrained(SMOL).encode(" ".join((ROOT / "LICENSE").read_text().split()))
+
+
+def save_with_random_weights(config, tokenizer, folder):
+    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def assert_pair_equals_one_server(model, prompts, *arguments, on_decode=()):
@@ -110,16 +117,41 @@ def test_a_sliding_window_pair_equals_one_vllm(tmp_path, random_model):
         initializer_range=0.1,
         **sizes,
     )
-    transformers.AutoTokenizer.from_pretrained(random_model("llama")).save_pretrained(tmp_path)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    save_with_random_weights(config, random_model("llama"), tmp_path)
     assert_pair_equals_one_server(tmp_path, [prompt_of(n) for n in (2, 33, 71, 72, 73, 200)])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
+def test_a_mamba2_hybrid_pairs_with_other_ranks_and_another_block_size(tmp_path, random_model):
+    config = transformers.AutoConfig.for_model(
+        "granitemoehybrid",
+        vocab_size=257,
+        hidden_size=128,
+        intermediate_size=64,
+        shared_intermediate_size=128,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=3,
+        layer_types=["mamba", "attention", "mamba"],
+        max_position_embeddings=4096,
+        mamba_n_heads=8,
+        mamba_d_head=32,
+        mamba_d_state=16,
+        mamba_n_groups=1,
+        initializer_range=0.1,
+    )
+    save_with_random_weights(config, random_model("llama"), tmp_path)
+    prompts = [prompt_of(length) for length in (3, 33, 97, 200)]
+    on_decode = ["--tensor-parallel-size=2", "--block-size=96"]
+    assert_pair_equals_one_server(tmp_path, prompts, "--no-enable-prefix-caching", on_decode=on_decode)
 
 
 @pytest.mark.parametrize("engines", [("reference", "vllm"), ("vllm", "reference"), ("vllm", "vllm")], ids=" to ".join)
 def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, text, engines):
     prefill, decode = (VLLM if engine == "vllm" else DEVICES for engine in engines)
-    with up(write_config(tmp_path, prefill=prefill, decode=decode)) as (launcher, url):
+    with up(write_config(tmp_path, model=FLOAT32, prefill=prefill, decode=decode)) as (launcher, url):
         http = httpx.Client(base_url=url, timeout=240, trust_env=False)
         reports = [
             assert_as_generate(SMOL, prompt, http.post("/v1/completions", json=greedy(prompt, 8)))
@@ -141,13 +173,21 @@ def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, t
     assert not [member for member in family if member.is_running() and member.status() != "zombie"]
 
 
-def test_verify_passes_vllm_pools(tmp_path):
-    result = run("verify", write_config(tmp_path, prefill=VLLM | {"chunk_tokens": 96}, decode=VLLM), "--json")
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"model": FLOAT32, "prefill": VLLM | {"chunk_tokens": 96}, "decode": VLLM},
+        {role: {"engine": "vllm", "devices": DEVICES["devices"], "vllm_args": SMALL} for role in ("prefill", "decode")},
+    ],
+    ids=["as set", "with vLLM's own defaults"],
+)
+def test_verify_passes_vllm_pools(tmp_path, sections):
+    result = run("verify", write_config(tmp_path, **sections), "--json")
     assert json.loads(result.stdout)["passed"], result.stdout
 
 
 def test_a_guarded_cluster_routes_by_vllms_events_and_outlives_a_server(tmp_path, text):
-    sections = {"prefill": VLLM | {"workers": 2}, "decode": VLLM, "security": {"token": "sesame"}}
+    sections = {"model": FLOAT32, "prefill": VLLM | {"workers": 2}, "decode": VLLM, "security": {"token": "sesame"}}
     with up(write_config(tmp_path, **sections)) as (launcher, url):
         http = httpx.Client(base_url=url, timeout=240, trust_env=False)
 

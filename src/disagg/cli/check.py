@@ -1,5 +1,6 @@
 """`disagg check`."""
 
+from disagg import rpc
 from disagg.addresses import bind
 from disagg.checkpoint import Checkpoint
 from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
@@ -30,8 +31,9 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
         check_devices(pool, role, pool.workers)
         for name in pool.nics:
             check_nics(name, f"{role}.nics")
+    may_leave_loopback = rpc.Network.of(config).may_leave_loopback  # without it, every address here is loopback
     for device, nic in {config.pool(role).placement(0) for role in ROLES}:
-        Fabric(config.transfer, loopback=True, device=device, nic=nic).close()
+        Fabric(config.transfer, loopback=True, device=device, nic=nic, may_leave_loopback=may_leave_loopback).close()
 
     plans = plan_pair(checkpoint, config, [role for role in ROLES if config.pool(role).engine == "reference"])
     for role, plan in plans.items():

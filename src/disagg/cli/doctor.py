@@ -152,15 +152,7 @@ def _gpus(facts: Facts, config: Config) -> Iterator[Finding]:
 
 
 def _memory(facts: Facts, config: Config) -> Iterator[Finding]:
-    prefill, decode = config.prefill, config.decode
-    links = prefill.workers * decode.workers * (prefill.tensor_parallel + decode.tensor_parallel - 1)
-    found = f"{format_size(facts.shm_free)} free, and {links} link(s) take about {format_size(links * LINK_SHM_BYTES)}"
-    if facts.shm_free < links * LINK_SHM_BYTES and config.transfer.path != "tcp":
-        yield Finding(
-            "/dev/shm", "problem", found, "Enlarge it: `docker run --shm-size=1g`, or a memory emptyDir in Kubernetes."
-        )
-    else:
-        yield Finding("/dev/shm", "ok", found)
+    yield _shared_memory(facts, config)
     if facts.mapping_problem:
         remedy = "Allow memfd_create and mount /proc. Without them each byte is copied twice."
         yield Finding("mapping", "warning", f"pools cannot be mapped: {facts.mapping_problem}", remedy)
@@ -172,6 +164,23 @@ def _memory(facts: Facts, config: Config) -> Iterator[Finding]:
         yield Finding("memlock", "problem" if config.transfer.path == "rdma" else "warning", limit, remedy)
     else:
         yield Finding("memlock", "ok", limit + ", which matters only for RDMA" * (facts.memlock is not None))
+
+
+def _shared_memory(facts: Facts, config: Config) -> Finding:
+    """Only UCX's posix transport takes room there, and it is off unless the user's own list of transports allows it."""
+    free = f"{format_size(facts.shm_free)} free"
+    transports = facts.environment.get("UCX_TLS") or config.transfer.ucx.get("TLS", "^posix")
+    names_posix = not {"posix", "mm", "sm", "shm", "all"}.isdisjoint(transports.removeprefix("^").split(","))
+    if names_posix == transports.startswith("^"):
+        return Finding("/dev/shm", "ok", f"{free}, and links take none")
+    prefill = config.prefill
+    decode = config.decode
+    links = prefill.workers * decode.workers * (prefill.tensor_parallel + decode.tensor_parallel - 1)
+    found = f"{free}, and {links} link(s) take about {format_size(links * LINK_SHM_BYTES)}"
+    if facts.shm_free >= links * LINK_SHM_BYTES:
+        return Finding("/dev/shm", "ok", found)
+    remedy = "Leave posix out of UCX_TLS. Or enlarge it: `docker run --shm-size=1g`, or a memory emptyDir."
+    return Finding("/dev/shm", "problem", found, remedy)
 
 
 def _is_active(port: str) -> bool:

@@ -21,7 +21,7 @@ _AS_IN_TRANSFORMERS = ("llama",)  # model types whose cached values have been co
 def find_checkpoint(vllm_config: Any, *, weights: bool) -> Checkpoint:
     model = vllm_config.model_config
     dtype: Any = str(model.dtype).removeprefix("torch.")
-    commit = getattr(model.hf_config, "_commit_hash", None)  # that vLLM loaded; its branch may have moved since
+    commit = getattr(model.revision, "resolved", None)  # that vLLM loaded; its branch may have moved since
     config = ModelConfig(name=model.model, revision=commit or model.revision, dtype=dtype)
     try:
         return Checkpoint(config, weights=weights, load_format=vllm_config.load_config.load_format)

@@ -11,7 +11,6 @@ from typing import Any
 import httpx
 
 from disagg import rpc
-from disagg.addresses import bind
 from disagg.config.schema import Role
 from disagg.connectors.vllm.pool import find_checkpoint
 from disagg.connectors.vllm.scheduler_side import SchedulerSide
@@ -30,7 +29,8 @@ class Presence(service.ConnectorServicer):
     def __init__(self, vllm_config: Any, side: SchedulerSide, settings: Settings, role: Role, block_pool: Any) -> None:
         self._vllm_config, self._side, self._settings, self._role = vllm_config, side, settings, role
         self._block_pool, self._checkpoint = block_pool, find_checkpoint(vllm_config, weights=False)
-        bind(settings.address, "address").close()
+        self._network = rpc.Network(settings.security, settings.transfer.stall_timeout)
+        self._network.check_address(settings.address, "address")  # here, where an error stops vLLM's start
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, name="disagg-presence", daemon=True)
@@ -77,7 +77,8 @@ class Presence(service.ConnectorServicer):
 
     async def _serve(self) -> None:
         settings, incarnation = self._settings, secrets.token_hex(8)
-        server = (network := rpc.Network(settings.security, settings.transfer.stall_timeout)).async_server()
+        network = self._network
+        server = network.async_server()
         peer = pb.Peer(
             id=settings.id or f"{self._role}-{incarnation[:6]}",
             incarnation=incarnation,
