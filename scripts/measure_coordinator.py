@@ -23,9 +23,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.commands import started, write_config
 
-from disagg import Group, Layout, Slice, TensorSpec, wire
-from disagg.addresses import reserve
+from disagg import Group, Layout, Slice, TensorSpec
 from disagg.index import sockets
+from disagg.net import wire
+from disagg.net.addresses import reserve
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import transfer_pb2, worker_pb2_grpc
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub

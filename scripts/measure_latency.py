@@ -15,8 +15,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.commands import up, write_config
 from support.oracle import SMOL
 
-from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ModelConfig
+from disagg.engines.checkpoint import Checkpoint
 
 SECONDS = 50
 LOCAL = {"routing": {"local_prefill_tokens": 10**6}}

@@ -9,10 +9,11 @@ import time
 
 import torch
 
-from disagg import Group, Layout, Pool, Slice, TensorSpec, wire
+from disagg import Group, Layout, Pool, Slice, TensorSpec
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
 from disagg.contract.validation import Side, check_sides, validate
+from disagg.net import wire
 from disagg.transfer.lowering import Lowering
 
 LAYERS, BLOCK_SIZE = 80, 16

@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def random_model(tmp_path_factory):
     """Gives the checkpoint folder for an architecture."""
-    from disagg.engine.random_model import write_random_model
+    from disagg.engines.reference.model.random_model import write_random_model
 
     @functools.cache
     def folder(architecture, seed=0):

@@ -3,10 +3,11 @@ import dataclasses
 import pytest
 from support.pools import attention, layout, recurrent
 
-from disagg import ConfigError, ContractError, Group, Layout, Slice, TensorSpec, Violation, wire
+from disagg import ConfigError, ContractError, Group, Layout, Slice, TensorSpec, Violation
 from disagg.contract.manifest import needed_tokens
 from disagg.contract.route import Route
 from disagg.contract.validation import validate
+from disagg.net import wire
 
 BF16 = layout(attention(dtype="bfloat16"))
 

@@ -12,13 +12,14 @@ from support.pools import attention, layout
 from support.steps import held_at_step
 from support.waiting import eventually
 
-from disagg import ContractError, wire
-from disagg.checkpoint import Checkpoint
-from disagg.cli.launch.supervisor import Backoff
+from disagg import ContractError
 from disagg.config.schema import ModelConfig
 from disagg.config.values import split_address
+from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import RequestError
 from disagg.gateway.text import LONG_TEXT, Tokenizer
+from disagg.launch.supervisor import Backoff
+from disagg.net import wire
 from disagg.v1 import contract_pb2
 
 PROMPT = prompt_of(30)

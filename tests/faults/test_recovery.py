@@ -14,15 +14,15 @@ from support.steps import held_at_step
 from support.waiting import eventually
 
 from disagg import ConfigError
-from disagg.addresses import bind
 from disagg.config.schema import Config
 from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
+from disagg.engines.reference.worker.engine import Engine
+from disagg.engines.reference.worker.server import serve_worker
+from disagg.net.addresses import bind
 from disagg.v1 import contract_pb2, coordinator_pb2, worker_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.worker_pb2_grpc import DecodeStub, PrefillStub
-from disagg.worker.engine import Engine
-from disagg.worker.server import serve_worker
 
 PROMPT, COLD = prompt_of(65), {"prefix_cache": False}
 

@@ -11,8 +11,8 @@ from support.raw_peer import RawPeer
 from support.waiting import eventually
 
 from disagg import Agent, HandoffCancelledError, PeerLostError, Ticket, TransferConfig
-from disagg.cli.chaos import footprint
 from disagg.v1 import transfer_pb2
+from disagg.verify.chaos import footprint
 
 
 def test_a_handoff_commits_only_after_its_slow_stage_and_touches_no_other(agent):

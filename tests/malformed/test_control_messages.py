@@ -14,10 +14,11 @@ from support.pools import Worker, attention, layout, recurrent
 from support.raw_peer import RawPeer
 from support.waiting import eventually
 
-from disagg import ConfigError, ContractError, Ticket, wire
+from disagg import ConfigError, ContractError, Ticket
 from disagg.config.loading import load_config
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
+from disagg.net import wire
 from disagg.v1 import contract_pb2, coordinator_pb2, transfer_pb2, worker_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.transfer_pb2_grpc import TransferStub

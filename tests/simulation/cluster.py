@@ -2,13 +2,14 @@
 
 import logging
 
-from disagg import ContractError, DisaggError, PeerLostError, wire
+from disagg import ContractError, DisaggError, PeerLostError
 from disagg.config.schema import RoutingConfig
 from disagg.contract.route import Route
 from disagg.contract.validation import validate
 from disagg.coordinator.registry import Registry
 from disagg.coordinator.router import Router
 from disagg.gateway.attempts import Attempts
+from disagg.net import wire
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from simulation.model import LONGEST, next_token

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from disagg.cache.pin import BlockPin
 from disagg.contract import validation
 from disagg.contract.states import Event, State
+from disagg.engines.reference.cache.pin import BlockPin
 from disagg.transfer import receive
 from disagg.transfer.handoff import Handoff
 from simulation.cluster import simulate

@@ -4,13 +4,14 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from disagg import ContractError, HandoffCancelledError, HandoffError, HandoffTimeoutError, PeerLostError, Slice, wire
-from disagg.cache.paged import PagedCache
-from disagg.cache.pin import BlockPin
-from disagg.cache.table import Table
+from disagg import ContractError, HandoffCancelledError, HandoffError, HandoffTimeoutError, PeerLostError, Slice
 from disagg.config.schema import DecodeConfig
 from disagg.contract.states import State
-from disagg.engine.scheduler import Phase, Request, Scheduler
+from disagg.engines.reference.cache.paged import PagedCache
+from disagg.engines.reference.cache.pin import BlockPin
+from disagg.engines.reference.cache.table import Table
+from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler
+from disagg.net import wire
 from disagg.transfer.handoff import blame
 from disagg.transfer.link import PROTOCOL, Link
 from disagg.transfer.offers import Offers

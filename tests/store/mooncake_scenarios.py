@@ -17,9 +17,9 @@ from support.commands import write_config
 from support.stores import await_mooncake, load, mooncake, save
 from support.waiting import eventually
 
-from disagg.children import stop_with_parent
 from disagg.config.schema import StoreConfig
 from disagg.config.values import join_address
+from disagg.net.children import stop_with_parent
 from disagg.store.client import Client
 from disagg.store.lane import MissError
 from disagg.store.mooncake import MooncakeBackend, find_master

@@ -2,7 +2,8 @@
 
 import torch
 
-from disagg.cache import kda, kda_triton
+from disagg.kda import recurrence as kda
+from disagg.kda import triton_kernel as kda_triton
 from disagg.transport import library
 from disagg.transport.kernels import HostKernels
 from disagg.transport.triton_kernels import TritonKernels

@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 from support.waiting import eventually
 
-from disagg.addresses import reserve
-from disagg.cli.status import fetch_status
 from disagg.config.schema import ROLES, Config
 from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
+from disagg.engines.reference.worker.engine import Engine
+from disagg.engines.reference.worker.server import serve_worker
 from disagg.gateway.server import serve_gateway
-from disagg.worker.engine import Engine
-from disagg.worker.server import serve_worker
+from disagg.net.addresses import reserve
+from disagg.net.status import fetch_status
 
 _RESERVED = deque()
 

@@ -8,7 +8,8 @@ import pytest
 from support.isolated import enter_namespaces, in_a_process
 from support.pools import Worker, layout
 
-from disagg import Agent, ConfigError, SecurityConfig, Ticket, TransferConfig, rpc
+from disagg import Agent, ConfigError, SecurityConfig, Ticket, TransferConfig
+from disagg.net import rpc
 
 REFUSAL = r"would be open to other machines.*security\.allow_unauthenticated: true"
 GUARDS = [SecurityConfig(token="sesame"), SecurityConfig(allow_unauthenticated=True)]

@@ -15,8 +15,8 @@ from support.pools import Worker, layout
 from support.waiting import eventually
 
 from disagg import Agent, ContractError, HandoffError, PeerLostError, Ticket, TransferConfig, Violation
-from disagg.addresses import reserve
-from disagg.cli.chaos import footprint
+from disagg.net.addresses import reserve
+from disagg.verify.chaos import footprint
 
 
 class EnginePin:

@@ -9,11 +9,11 @@ import pytest
 from support.commands import write_config
 
 from disagg import ConfigError, TransferConfig
-from disagg.cli.launch.machines import for_worker
-from disagg.cli.vllm_command import command_for
 from disagg.config.loading import load_config
 from disagg.config.schema import PoolConfig
-from disagg.engine.parallel import check_devices
+from disagg.engines.reference.model.parallel import check_devices
+from disagg.engines.vllm.command import command_for
+from disagg.launch.machines import for_worker
 from disagg.transport.fabric import Fabric
 
 

@@ -78,10 +78,10 @@ def share_of(layout, rank, cache):
     ids=["TP 4 to 2", "TP 2 and 2 stages to 2 other stages"],
 )
 def test_the_model_decodes_the_same_from_the_shards_that_arrive(kimi, source, destination):
-    from disagg.checkpoint import Checkpoint  # here, so that the ranks need not import transformers
     from disagg.config.schema import ModelConfig
-    from disagg.engine.model import Model
-    from disagg.engine.reference import Reference
+    from disagg.engines.checkpoint import Checkpoint  # here, so that the ranks need not import transformers
+    from disagg.engines.reference.model.baseline import Reference
+    from disagg.engines.reference.model.loading import Model
 
     model = Model.load(Checkpoint(ModelConfig(name=str(kimi)), weights=True))
     prefill, decode = Reference(model), Reference(model)

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from disagg import wire
 from disagg.bench.contenders import Contender, Disagg, Json, Memcpy, RawSocket
 from disagg.bench.nixl_peer import Nixl
 from disagg.bench.workload import Side, Workload
 from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError
+from disagg.net import wire
 from disagg.v1.contract_pb2 import Layout
 
 MAX_LINE_BYTES = 64 * 2**20

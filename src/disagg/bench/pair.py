@@ -9,9 +9,9 @@ from typing import Any, Self
 from disagg.bench.contenders import Json
 from disagg.bench.ends import Line, encode_workload
 from disagg.bench.workload import Workload
-from disagg.children import spawn
 from disagg.config.schema import TransferConfig
 from disagg.errors import ConfigError, DisaggError
+from disagg.net.children import spawn
 
 _LEAD_SECONDS = 0.002  # from naming a start to the start
 

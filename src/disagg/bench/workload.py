@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 import torch
 
-from disagg.cache.blocks import Blocks
 from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.contract.slices import Ints, Slice
+from disagg.engines.reference.cache.blocks import Blocks
 from disagg.transfer.pool import allocate
 
 Placement = Literal["random", "fresh", "aged"]

@@ -9,23 +9,23 @@ from typing import Any
 from disagg.bench.ends import End, Line
 from disagg.bench.race import race
 from disagg.bench.workload import Placement, Workload
-from disagg.checkpoint import Checkpoint
 from disagg.cli.output import check_plot, console, print_json, print_table
 from disagg.config.schema import Config, TransferConfig
 from disagg.config.values import format_size
+from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import ConfigError
 from disagg.transport.fabric import Fabric
 
 
 def choose_workload(config: Config, shape: str, tokens: int, device: str, placement: Placement) -> Workload:
     if device != "cpu":
-        from disagg.engine.parallel import check_devices
+        from disagg.engines.reference.model.parallel import check_devices
 
         check_devices(config.decode.model_copy(update={"devices": (device,), "tensor_parallel": 1}), "decode")
     if shape != "model":
         return dataclasses.replace(Workload.of_shape(shape), device=device, placement=placement)
 
-    from disagg.engine.probe import plan_cache
+    from disagg.engines.reference.model.probe import plan_cache
 
     plan = plan_cache(Checkpoint(config.model, weights=False), config.decode, "decode")
     return dataclasses.replace(

@@ -1,15 +1,15 @@
 """`disagg check`."""
 
-from disagg import rpc
-from disagg.addresses import bind
-from disagg.checkpoint import Checkpoint
-from disagg.cli.launch.ports import SECTIONS, addresses, check_ports
 from disagg.cli.output import console, print_json, print_table
-from disagg.cli.vllm_command import check_installed
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES
 from disagg.config.values import format_size
+from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.vllm.command import check_installed
 from disagg.errors import SettingError
+from disagg.launch.ports import SECTIONS, addresses, check_ports
+from disagg.net import rpc
+from disagg.net.addresses import bind
 from disagg.store.settings import check_store
 
 
@@ -19,8 +19,8 @@ def run_check(loaded: Loaded, as_json: bool) -> None:
     check_store(config)
     checkpoint = Checkpoint(config.model, weights=False)
 
-    from disagg.engine.parallel import check_devices
-    from disagg.engine.probe import plan_pair
+    from disagg.engines.reference.model.parallel import check_devices
+    from disagg.engines.reference.model.probe import plan_pair
     from disagg.transport.fabric import Fabric, check_nics
 
     for role in ROLES:

@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-from disagg.checkpoint import Checkpoint
 from disagg.cli.output import console, print_json, print_table
 from disagg.config.schema import ROLES, Config
 from disagg.config.values import format_size
@@ -11,7 +10,8 @@ from disagg.contract.layout import Group
 from disagg.contract.manifest import Manifest, needed_tokens
 from disagg.contract.route import Lane, Route
 from disagg.contract.slices import Slice
-from disagg.engine.probe import plan_pair
+from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.reference.model.probe import plan_pair
 from disagg.errors import ConfigError
 
 Json = dict[str, Any]

@@ -7,8 +7,8 @@ import numpy as np
 from rich.progress import track
 
 from disagg.cli.output import console, print_json, print_table
-from disagg.coordinator.simulation import Cluster, Outcome, Simulation
-from disagg.coordinator.trace import Trace, read_trace
+from disagg.sizing.simulation import Cluster, Outcome, Simulation
+from disagg.sizing.trace import Trace, read_trace
 
 _PERCENTILES = (50, 90, 99)
 

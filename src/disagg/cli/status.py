@@ -5,39 +5,17 @@ import json
 import time
 from typing import Any
 
-import grpc
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from disagg import rpc
 from disagg.cli.output import console, make_table, print_json
 from disagg.config.schema import Config
 from disagg.errors import UnavailableError
 from disagg.gateway.status import describe_status
-from disagg.v1 import coordinator_pb2 as pb
-from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
+from disagg.net.status import fetch_status
 
-_TIMEOUT_SECONDS, _WATCH_SECONDS = 5.0, 0.5
-
-
-def fetch_status(config: Config) -> pb.StatusReply:
-    try:
-        with contextlib.closing(rpc.Network.of(config).channel(address := config.coordinator.address)) as channel:
-            reply: pb.StatusReply = CoordinatorStub(channel).Status(
-                pb.StatusRequest(refresh=True), timeout=_TIMEOUT_SECONDS
-            )
-    except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-            raise UnavailableError(f"The coordinator at {address} wants its security.token, or DISAGG_TOKEN.") from None
-        raise UnavailableError(
-            f"No coordinator answers at {address} ({error.code().name}). Is it running, with the same security.tls?"
-        ) from None
-    return reply
-
-
-def ready_workers(status: pb.StatusReply) -> set[str]:
-    return {worker.worker.peer.id for worker in status.workers if worker.state == "ready"}
+_WATCH_SECONDS = 0.5
 
 
 def run_status(config: Config, as_json: bool) -> bool:

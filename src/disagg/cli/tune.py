@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from disagg.addresses import bind, check_exposure
 from disagg.bench.ends import End, Line
 from disagg.bench.pair import Pair
 from disagg.bench.search import MARGIN, PAIRS, WINS, Comparison, compare
 from disagg.bench.workload import Workload
-from disagg.cli.interrupts import interruptible
 from disagg.cli.output import console, print_json, print_table
 from disagg.cli.rewrite import as_written, rewrite, why_fixed
 from disagg.config.schema import Config, Role, TransferConfig
 from disagg.config.values import host_of, join_address, split_address
 from disagg.errors import ConfigError, PeerLostError
+from disagg.launch.interrupts import interruptible
+from disagg.net.addresses import bind, check_exposure
 
 Json = dict[str, Any]
 CHOICES: dict[str, list[Any]] = {

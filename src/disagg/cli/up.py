@@ -3,10 +3,10 @@
 import contextlib
 import time
 
-from disagg.cli.interrupts import interruptible
-from disagg.cli.launch.cluster import POLL_SECONDS, Cluster
 from disagg.cli.output import console
 from disagg.config.loading import Loaded
+from disagg.launch.cluster import POLL_SECONDS, Cluster
+from disagg.launch.interrupts import interruptible
 
 
 def run_up(loaded: Loaded, ray: str | None) -> None:

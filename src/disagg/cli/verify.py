@@ -13,19 +13,19 @@ import httpx
 from rich.console import Console
 from rich.progress import track
 
-from disagg import wire
-from disagg.checkpoint import Checkpoint
-from disagg.cli.interrupts import interruptible
-from disagg.cli.launch.cluster import Cluster
-from disagg.cli.launch.ports import apart
 from disagg.cli.output import console, print_json, print_table
-from disagg.cli.status import fetch_status
 from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config
 from disagg.config.values import format_size
 from disagg.contract.layout import Layout
+from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import DisaggError
 from disagg.gateway.backend import Backend
+from disagg.launch.cluster import Cluster
+from disagg.launch.interrupts import interruptible
+from disagg.launch.ports import apart
+from disagg.net import wire
+from disagg.net.status import fetch_status
 from disagg.v1 import contract_pb2, coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 
@@ -51,8 +51,8 @@ def run_verify(loaded: Loaded, ray: str | None, as_json: bool) -> bool:
     changes = {"debug.audit": True, "transfer.on_failure": "fail", "routing.local_prefill_tokens": 0}
     progress = console(progress=True)
     with interruptible(), Cluster(apart(loaded, changes), progress, ray, is_trial=True) as cluster:
-        from disagg.engine.comparison import compare
-        from disagg.engine.model import Model
+        from disagg.engines.reference.model.loading import Model
+        from disagg.verify.comparison import compare
 
         config = cluster.config
         device = "cpu" if ray else config.decode.devices[0]  # on Ray, the GPUs are the workers'

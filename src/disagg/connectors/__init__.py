@@ -1,1 +1,1 @@
-"""Adapters that put the transfer library inside other engines."""
+"""The module paths that users give their engines."""

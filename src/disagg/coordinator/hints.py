@@ -7,13 +7,13 @@ import logging
 
 import msgspec
 
-from disagg.children import spawn
 from disagg.config.schema import Config
 from disagg.coordinator.registry import Member, Registry
 from disagg.coordinator.router import Hits
 from disagg.errors import ConfigError
 from disagg.index import protocol
 from disagg.index.sockets import Endpoints
+from disagg.net.children import spawn
 from disagg.v1 import coordinator_pb2 as pb
 
 log = logging.getLogger(__name__)

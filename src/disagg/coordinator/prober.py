@@ -7,9 +7,9 @@ import time
 
 import grpc
 
-from disagg import rpc, wire
 from disagg.coordinator.registry import Pair, Registry
 from disagg.errors import DisaggError, PeerLostError
+from disagg.net import rpc, wire
 from disagg.v1.worker_pb2_grpc import MonitorStub
 
 log = logging.getLogger(__name__)

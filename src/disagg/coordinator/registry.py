@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg import wire
 from disagg.contract.route import Route
 from disagg.coordinator.table import Table
 from disagg.errors import ConfigError, ContractError, DisaggError
+from disagg.net import wire
 from disagg.v1 import contract_pb2
 from disagg.v1 import coordinator_pb2 as pb
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import grpc
 
-from disagg import rpc, wire
 from disagg.config.schema import Config
 from disagg.contract.validation import validate
 from disagg.coordinator.hints import Hints
@@ -19,6 +18,7 @@ from disagg.coordinator.prober import Prober
 from disagg.coordinator.registry import Member, Registry, route_between
 from disagg.coordinator.router import Router
 from disagg.errors import ContractError, DisaggError
+from disagg.net import rpc, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import coordinator_pb2_grpc as service
 from disagg.v1.worker_pb2 import LoadRequest

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from disagg.checkpoint import Checkpoint
 from disagg.config.schema import ROLES, Config
+from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import DisaggError, RequestError, UnavailableError
 from disagg.gateway.admission import Admission
 from disagg.gateway.answers import Answer, Delta, Stops
@@ -37,8 +37,8 @@ from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, Co
 from disagg.gateway.status import describe_status
 from disagg.gateway.text import LONG_TEXT, Tokenizer
 from disagg.gateway.vocabulary import Detokenizer
+from disagg.net.web import read_body
 from disagg.v1 import coordinator_pb2, worker_pb2
-from disagg.web import read_body
 
 T = TypeVar("T")
 R = TypeVar("R", bound=GenerationRequest)

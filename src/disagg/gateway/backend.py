@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator
 
 import grpc
 
-from disagg import rpc, wire
 from disagg.config.schema import Config
 from disagg.errors import (
     DisaggError,
@@ -17,6 +16,7 @@ from disagg.errors import (
     UnavailableError,
 )
 from disagg.gateway.vllm_workers import VllmWorkers
+from disagg.net import rpc, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.worker_pb2 import GenerateReply, GenerateRequest, Report

@@ -7,11 +7,11 @@ import math
 import time
 from collections.abc import Callable
 
-from disagg import wire
 from disagg.config.schema import RecoveryConfig
 from disagg.errors import DisaggError, PeerLostError, RequestError, UnavailableError
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.backend import Backend
+from disagg.net import wire
 from disagg.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 
-from disagg import web
-from disagg.addresses import bind
 from disagg.config.schema import Config
 from disagg.config.values import join_address
 from disagg.gateway.app import Gateway
+from disagg.net import web
+from disagg.net.addresses import bind
 
 log = logging.getLogger(__name__)
 

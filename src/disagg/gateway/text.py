@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint import Checkpoint
+from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import RequestError, SettingError
 from disagg.gateway.requests import ChatRequest
 from disagg.gateway.vocabulary import Vocabulary

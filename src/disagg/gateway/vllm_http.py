@@ -8,11 +8,11 @@ from typing import Any
 import httpx
 from pydantic import ValidationError
 
-from disagg import bearer
+from disagg.engines.vllm.protocol import Offer
 from disagg.errors import DisaggError, HandoffError, PeerLostError, RequestError
+from disagg.net import bearer
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
-from disagg.vllm_protocol import Offer
 
 Json = dict[str, Any]
 # vLLM takes whichever of these a request leaves out from the checkpoint's generation config.

@@ -11,8 +11,8 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from disagg import rpc, wire
 from disagg.config.schema import Config
+from disagg.engines.vllm.protocol import Offer, api_key
 from disagg.errors import (
     ContractError,
     DisaggError,
@@ -23,11 +23,11 @@ from disagg.errors import (
     UnavailableError,
 )
 from disagg.gateway.vllm_http import VllmClient
+from disagg.net import rpc, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2
 from disagg.v1.worker_pb2 import GenerateReply, GenerateRequest, Report
 from disagg.v1.worker_pb2_grpc import ConnectorStub, PrefillStub
-from disagg.vllm_protocol import Offer, api_key
 
 
 class VllmWorkers:

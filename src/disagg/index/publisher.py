@@ -15,8 +15,6 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
-from disagg import bearer
-from disagg.addresses import bind, reachable
 from disagg.config.schema import PoolConfig, SecurityConfig
 from disagg.config.values import host_of, join_address
 from disagg.index import dumps, sockets
@@ -25,6 +23,8 @@ from disagg.index.events import END_OF_REPLAY, MalformedError, decode_batch
 from disagg.index.prefixes import Index
 from disagg.index.replica import Replica
 from disagg.index.sockets import Endpoints
+from disagg.net import bearer
+from disagg.net.addresses import bind, reachable
 from disagg.v1.coordinator_pb2 import EventSource
 
 log = logging.getLogger(__name__)

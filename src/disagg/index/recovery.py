@@ -7,13 +7,13 @@ import httpx
 import zmq
 import zmq.asyncio
 
-from disagg import bearer
 from disagg.config.schema import IndexConfig
 from disagg.errors import PeerLostError
 from disagg.index import sockets
 from disagg.index.dumps import Recovered, decode_recovery
 from disagg.index.events import read_frames
 from disagg.index.sockets import Endpoints
+from disagg.net import bearer
 
 MAX_BYTES = 2**30  # of one replay or download
 HIGH_WATER_MARK = 1000  # messages that vLLM 0.32's replay socket queues. It drops the rest, even its end marker

@@ -14,8 +14,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route, Router
 
-from disagg import web
-from disagg.addresses import bind
 from disagg.config.schema import Config
 from disagg.config.values import join_address
 from disagg.errors import ConfigError, DisaggError, RequestError
@@ -26,6 +24,8 @@ from disagg.index.holdings import spare_memory
 from disagg.index.prefixes import Lookup
 from disagg.index.recovery import Recovery
 from disagg.index.sockets import Endpoints
+from disagg.net import web
+from disagg.net.addresses import bind
 
 log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20

@@ -18,9 +18,9 @@ from typing import Any
 
 import msgspec
 
-from disagg.children import spawn
 from disagg.config.values import split_address
 from disagg.errors import SettingError
+from disagg.net.children import spawn
 from disagg.store.backend import StoreError
 from disagg.store.mooncake_client import explain
 

@@ -6,11 +6,11 @@ import logging
 import subprocess
 import time
 
-from disagg.addresses import bind, is_wildcard, reachable, reserve
-from disagg.children import stop_with_parent
 from disagg.config.schema import StoreConfig
 from disagg.config.values import join_address
 from disagg.errors import UnavailableError
+from disagg.net.addresses import bind, is_wildcard, reachable, reserve
+from disagg.net.children import stop_with_parent
 from disagg.store.backend import StoreError
 from disagg.store.mooncake import MooncakeBackend, find_master
 

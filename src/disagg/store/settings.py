@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from disagg.addresses import check_exposure
 from disagg.config.schema import Config
 from disagg.errors import SettingError
+from disagg.net.addresses import check_exposure
 from disagg.store.mooncake import find_master
 
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Self
 
-from disagg import rpc, wire
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.config.values import split_address
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import ConfigError, HandoffCancelledError, PeerLostError
+from disagg.net import rpc, wire
 from disagg.transfer.control import Control
 from disagg.transfer.link import Link
 from disagg.transfer.offers import Offers

@@ -4,11 +4,11 @@ from typing import Protocol
 
 import grpc
 
-from disagg import rpc, wire
 from disagg.config.schema import SecurityConfig
 from disagg.contract.layout import Layout
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import PeerLostError
+from disagg.net import rpc, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 

@@ -8,11 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
-from disagg import wire
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Lane, Route
 from disagg.contract.slices import Slice
 from disagg.errors import ContractError, PeerLostError, Violation
+from disagg.net import wire
 from disagg.transfer import processes
 from disagg.transfer.lowering import Lowering
 from disagg.transfer.memory import Memory

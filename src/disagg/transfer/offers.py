@@ -4,10 +4,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from disagg import wire
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import State
 from disagg.errors import ContractError, HandoffTimeoutError, Violation
+from disagg.net import wire
 from disagg.transfer.control import Control
 from disagg.transfer.link import Stream
 from disagg.transfer.send import Pin, Run, Send

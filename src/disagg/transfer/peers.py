@@ -10,10 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import grpc
 
-from disagg import rpc, wire
-from disagg.addresses import is_loopback
 from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError, ResourceExhaustedError, SettingError
+from disagg.net import rpc, wire
+from disagg.net.addresses import is_loopback
 from disagg.transfer import processes
 from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
 from disagg.transfer.pool import Pool

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from disagg import wire
 from disagg.contract.layout import Layout
 from disagg.contract.manifest import Manifest
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import Event, State
 from disagg.contract.validation import Seal, Side, check_landed, check_seal, check_sides
 from disagg.errors import ContractError, HandoffError, Violation
+from disagg.net import wire
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Link, Stream
 from disagg.transfer.memory import Memory

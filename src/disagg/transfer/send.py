@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from disagg import wire
 from disagg.contract.manifest import Manifest, Watermark
 from disagg.contract.route import Route
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import Event, State
 from disagg.contract.validation import manifest_mismatch, validate
 from disagg.errors import ContractError, HandoffCancelledError, HandoffError, Violation
+from disagg.net import wire
 from disagg.transfer.control import Control
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Stream

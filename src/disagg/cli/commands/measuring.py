@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from disagg.cli.commands.common import (
+from disagg.cli.commands.options import (
     AsJson,
     ConfigFile,
     app,
@@ -133,7 +133,7 @@ def simulate(
     """Replay a trace through the router and the index, to size a prefill pool."""
     from disagg.cli.output import check_plot
     from disagg.cli.simulate import load_trace, run_simulate
-    from disagg.coordinator.simulation import Cluster
+    from disagg.sizing.simulation import Cluster
 
     with configured(None):
         check_plot(plot)
@@ -164,7 +164,7 @@ def random_model(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
 ) -> None:
     """Write a tiny checkpoint with seeded random weights, for testing."""
-    from disagg.engine.random_model import write_random_model
+    from disagg.engines.reference.model.random_model import write_random_model
 
     with configured(None):
         write_random_model(architecture, folder, seed)

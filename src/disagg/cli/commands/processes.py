@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from disagg.cli.commands.common import (
+from disagg.cli.commands.options import (
     ALONE,
     ConfigFile,
     Coordinator,
@@ -24,7 +24,7 @@ def coordinator_process(
     launcher: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the coordinator."""
-    from disagg.cli.process import run_coordinator
+    from disagg.launch.process import run_coordinator
 
     with configured(config, launched=launched, address=("coordinator.address", address)) as loaded:
         run_coordinator(loaded.config, launched, launcher)
@@ -40,7 +40,7 @@ def worker_process(
     worker_id: WorkerId = None,
     launched: Launched = False,
 ) -> None:
-    from disagg.cli.process import run_worker
+    from disagg.launch.process import run_worker
 
     flags = {"coordinator": ("coordinator.address", coordinator), "address": (f"{context.info_name}.address", address)}
     with configured(config, launched=launched, **flags) as loaded:
@@ -52,7 +52,7 @@ def gateway_process(
     config: ConfigFile = None, coordinator: Coordinator = None, address: Listen = None, launched: Launched = False
 ) -> None:
     """Run the OpenAI-compatible gateway."""
-    from disagg.cli.process import run_gateway
+    from disagg.launch.process import run_gateway
 
     flags = {"coordinator": ("coordinator.address", coordinator), "address": ("gateway.address", address)}
     with configured(config, launched=launched, **flags) as loaded:
@@ -62,7 +62,7 @@ def gateway_process(
 @app.command("store", rich_help_panel=ALONE)
 def store_process(config: ConfigFile = None, address: Listen = None, launched: Launched = False) -> None:
     """Run a Mooncake store for the prefill workers: its master, and store.size of memory."""
-    from disagg.cli.process import run_store
+    from disagg.launch.process import run_store
 
     with configured(config, launched=launched, address=("store.address", address)) as loaded:
         run_store(loaded.config, launched)
@@ -83,8 +83,8 @@ def indexer_process(
     recover_port: Annotated[int | None, typer.Option(help="Where they serve /kv_recover.")] = None,
 ) -> None:
     """Run a standalone index of the prefixes that vLLM, SGLang and disagg workers have cached."""
-    from disagg.cli.process import run_indexer
     from disagg.config.values import host_of, join_address
+    from disagg.launch.process import run_indexer
 
     given = {"address": address, "block_size": block_size, "engines": engines, "dns": dns, "model_name": model_name}
     given |= {"dp_size": dp_size, "events_port": events_port, "replay_port": replay_port, "recover_port": recover_port}
@@ -99,6 +99,6 @@ def indexer_process(
 @app.command("rank", hidden=True)
 def rank_process() -> None:
     """Run one further rank of the worker that is on standard input."""
-    from disagg.worker.follower import follow
+    from disagg.engines.reference.worker.follower import follow
 
     follow()

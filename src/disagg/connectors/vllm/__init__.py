@@ -2,10 +2,10 @@
 
 import vllm
 
-from disagg.vllm_protocol import check_version
+from disagg.engines.vllm.protocol import check_version
 
 check_version(vllm.__version__)  # before importing anything of vLLM's that another version may not have
 
-from disagg.connectors.vllm.connector import DisaggConnector  # noqa: E402
+from disagg.engines.vllm.connector import DisaggConnector  # noqa: E402
 
 __all__ = ["DisaggConnector"]

@@ -1,5 +1,0 @@
-"""Finds a model's files, and names what is in them. It loads nothing, so every process can use it."""
-
-from disagg.checkpoint.folder import Checkpoint
-
-__all__ = ["Checkpoint"]

@@ -1,0 +1,50 @@
+"""The options that commands share, and exit codes: 0 for success, 1 for a failed check or run, 2 for bad input."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from disagg.errors import ConfigError, DisaggError
+
+if TYPE_CHECKING:
+    from disagg.config.loading import Loaded
+
+app = typer.Typer(
+    help="Disaggregated LLM serving, with every KV handoff checked.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+ALONE = "One process at a time"
+
+ConfigFile = Annotated[
+    Path | None, typer.Argument(metavar="[CONFIG]", help="A YAML file. Without one, every key has its default.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Overrides coordinator.address.")]
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, overriding the config.")]
+WorkerId = Annotated[str | None, typer.Option("--id", help="Its name in replies and status. By default a random one.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Place the workers on this Ray cluster, or `auto`.")]
+Launched = Annotated[bool, typer.Option("--launched", hidden=True)]  # by `disagg up`; see launch/process.py
+
+
+@contextlib.contextmanager
+def configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[str, object]) -> Iterator["Loaded"]:
+    """The config with `flags` (each a key and its value) applied. Errors inside become a message and an exit code."""
+    from disagg.config.loading import Loaded, load_config
+
+    loaded = Loaded()
+    try:
+        loaded = Loaded.model_validate_json(sys.stdin.readline()) if launched else load_config(path)
+        for flag, (key, value) in flags.items():
+            if value is not None:
+                loaded = loaded.override({key: value}, f"--{flag}")
+        yield loaded
+    except DisaggError as error:
+        print(loaded.describe(error), file=sys.stdout if launched else sys.stderr)
+        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None

@@ -1,1 +1,0 @@
-"""The reference engine: unpatched transformers models on paged pools. Only this package runs models."""

@@ -1,0 +1,1 @@
+"""The built-in engine: unpatched transformers models on paged pools. It is exact, and not fast."""

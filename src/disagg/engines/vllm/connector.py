@@ -1,0 +1,165 @@
+"""vLLM's connector interface, on top of the two halves."""
+
+import logging
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from disagg.config.schema import Role
+from disagg.engines.vllm.groups import read_groups
+from disagg.engines.vllm.messages import Greeting, Orders, Outcomes
+from disagg.engines.vllm.pool import make_mappable, make_pool
+from disagg.engines.vllm.presence import Presence
+from disagg.engines.vllm.protocol import Settings
+from disagg.engines.vllm.scheduler_side import SchedulerSide
+from disagg.engines.vllm.sends import shares_a_port
+from disagg.engines.vllm.worker_side import WorkerSide
+from disagg.errors import ConfigError
+
+log = logging.getLogger("vllm.disagg")
+
+
+class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    """A replacement for NixlConnector. vLLM makes one in its scheduler and one in each rank."""
+
+    _scheduler: SchedulerSide  # once the ranks have greeted it
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = _read_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        _check_features(vllm_config, self._settings)
+        self._groups = read_groups(kv_cache_config)
+        self._recomputes = self._kv_transfer_config.kv_load_failure_policy == "recompute"
+        if role == base.KVConnectorRole.SCHEDULER:  # which reads the policy next; loads.py says why
+            self._kv_transfer_config.kv_load_failure_policy = "fail"
+        self._worker: WorkerSide | None = None
+        self._presence: Presence | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Long runs are sent from the pool itself, which a peer on this machine then maps through UCX's cuda_ipc."""
+        return base.KVCacheAccess.REGISTERS | base.KVCacheAccess.EXPORTS_FABRIC
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        for part in (self._presence, self._worker):
+            if part is not None:
+                part.close()
+        self._presence = self._worker = None
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
+        manager = self._kv_cache_manager
+        self._scheduler = SchedulerSide(
+            self._vllm_config, manager, self._groups, metadata, self._settings, self._recomputes
+        )
+        if self._settings.http_address and self._presence is None:
+            role = _role_of(self._vllm_config, self._settings)
+            self._presence = Presence(self._vllm_config, self._scheduler, self._settings, role, manager.block_pool)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        lacking = self._scheduler.lacking(request, num_computed_tokens)
+        return lacking, bool(lacking)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(range(len(self._groups)))
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.loads.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.take_orders(idle=not scheduler_output.total_num_scheduled_tokens)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta:
+            self._scheduler.hear(connector_output.kv_connector_worker_meta)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        holds_blocks, offer = self._scheduler.finish(request, block_ids)
+        return holds_blocks, offer.model_dump() if offer else None
+
+    # In each rank.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        if self._kv_transfer_config.is_kv_producer and self._settings.transfer.map_pools:
+            make_mappable(kv_caches)
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        pool = make_pool(self._vllm_config, self._groups, kv_caches, rank, self._settings.weights)
+        pages = {group.name: [kv_caches[layer] for layer in group.layers] for group in self._groups}
+        self._worker = WorkerSide(pool, pages, self._settings)
+
+    def get_handshake_metadata(self) -> Greeting | None:
+        return self._worker.greeting if self._worker else None
+
+    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+        if self._worker:
+            self._worker.revoke(kv_connector_metadata.sending)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.obey(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return self._worker.results(finished_req_ids) if self._worker else base.KVConnectorTransferResults()
+
+    def build_connector_worker_meta(self) -> Outcomes | None:
+        return self._worker.take_outcomes() if self._worker else None
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Loads are whole and asynchronous, and their requests do not run meanwhile."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
+        """A request is sent once it has finished."""
+
+    def wait_for_save(self) -> None:
+        """vLLM keeps the blocks until the send is reported."""
+
+
+def _read_settings(extra: dict[str, Any]) -> Settings:
+    if unknown := sorted(extra.keys() - Settings.model_fields.keys()):  # they may be NixlConnector's
+        log.warning("disagg ignores these keys of kv_connector_extra_config: %s", ", ".join(map(repr, unknown)))
+    try:
+        return Settings.model_validate({key: value for key, value in extra.items() if key not in unknown})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ConfigError(f"kv_connector_extra_config: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _check_features(vllm_config: Any, settings: Settings) -> None:
+    parallel = vllm_config.parallel_config
+    speculative = vllm_config.speculative_config
+    for used, feature in (
+        (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
+        (parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1, "context parallelism"),
+        (speculative and not speculative.method.startswith(("ngram", "suffix")), "drafters with a cache of their own"),
+        (vllm_config.model_config.enable_sleep_mode, "sleep mode"),
+        (getattr(vllm_config.cache_config, "calculate_kv_scales", False), "KV scales that each server calculates"),
+        (shares_a_port(parallel) and settings.http_address, "registering data-parallel ranks that share one HTTP port"),
+    ):
+        if used:
+            raise ConfigError(f"disagg's connector does not support {feature}.")
+    if settings.http_address:
+        _role_of(vllm_config, settings)
+
+
+def _role_of(vllm_config: Any, settings: Settings) -> Role:
+    roles: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
+    if not (role := settings.role or roles.get(vllm_config.kv_transfer_config.kv_role)) or not settings.coordinator:
+        raise ConfigError("to register its `http_address`, a server needs a `coordinator`, and with kv_both a `role`.")
+    return role

@@ -1,0 +1,1 @@
+"""KDA replay caches, for any engine."""

@@ -1,0 +1,105 @@
+"""Runs one of a cluster's processes. SIGINT stops it. SIGTERM drains a worker or the gateway, and a second stops it.
+
+A process that `disagg up` has launched reads its config from the first line of stdin, and prints a fatal error to
+stdout for the launcher to show once. It stops when stdin closes, so it cannot outlive a launcher that was killed.
+"""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from disagg.config.schema import Config, Role
+from disagg.launch.ports import check_ports
+from disagg.net.addresses import bind
+from disagg.store.settings import check_store
+
+
+def run_coordinator(config: Config, launched: bool, launcher: str | None) -> None:
+    _prepare("coordinator", launched)
+    check_ports(config, ["coordinator"])
+    from disagg.coordinator.server import serve_coordinator
+
+    gc.set_threshold(50_000)  # a large cluster's records would otherwise be searched for cycles several times a second
+    uvloop.run(_until_signalled(lambda _: serve_coordinator(config, launcher), drains=False))
+
+
+def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> None:
+    _prepare(name or role, launched)
+    check_ports(config, [role])
+    if role == "prefill":
+        check_store(config, needs_address=True)
+    bind(config.pool(role).address, f"{role}.address").close()  # a busy port is better found before the model loads
+    logging.getLogger(__name__).info("loading %s", config.model.name)
+    if config.pool(role).engine == "vllm":
+        from disagg.engines.vllm.server import serve_vllm
+
+        return asyncio.run(_until_signalled(functools.partial(serve_vllm, config, role, name)))
+    from disagg.engines.reference.worker.engine import Engine
+    from disagg.engines.reference.worker.server import serve_worker
+
+    return asyncio.run(_until_signalled(functools.partial(serve_worker, Engine(config, role), role, name)))
+
+
+def run_gateway(config: Config, launched: bool) -> None:
+    _prepare("gateway", launched)
+    check_ports(config, ["gateway"])
+    # For its tokenizers, transformers would import torch: seconds and hundreds of megabytes. This hides it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from disagg.gateway.server import serve_gateway
+
+    asyncio.run(_until_signalled(functools.partial(serve_gateway, config)))
+
+
+def run_store(config: Config, launched: bool) -> None:
+    _prepare("store", launched)
+    from disagg.store.server import serve_store
+
+    check_store(config.model_copy(update={"store": config.store.model_copy(update={"backend": "mooncake"})}), True)
+    asyncio.run(_until_signalled(lambda _: serve_store(config.store), drains=False))
+
+
+def run_indexer(config: Config) -> None:
+    _prepare("indexer", False)
+    check_ports(config, ["index"])
+    from disagg.index.server import serve_indexer
+
+    uvloop.run(_until_signalled(lambda _: serve_indexer(config), drains=False))
+
+
+def _prepare(name: str, launched: bool) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("disagg").setLevel(logging.WARNING if launched else logging.INFO)
+    if launched:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a Ray actor's children inherit blocked signals
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it loads, there is nothing to wind up
+        threading.Thread(target=_stop_with_launcher, name="disagg-launcher", daemon=True).start()
+
+
+def _stop_with_launcher() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+async def _until_signalled(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], drains: bool = True) -> None:
+    task = asyncio.create_task(serve(leave := asyncio.Event()))
+
+    def stop(at_once: bool) -> None:
+        if (at_once or leave.is_set()) and not task.cancelling():  # a second cancel would cut the shutdown short
+            task.cancel()
+        leave.set()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, True)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, not drains)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task

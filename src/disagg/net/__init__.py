@@ -1,0 +1,1 @@
+"""gRPC, HTTP, addresses, credentials, child processes, and the contract to and from protobuf."""

@@ -1,0 +1,1 @@
+"""Traces and capacity: what a cluster would do, worked out without running it."""

@@ -1,0 +1,1 @@
+"""Checks that a config, a node or a whole cluster works."""
