@@ -151,7 +151,7 @@ class DecodeService(service.DecodeServicer):
                 receipt = await _commit(receive, call)
             except HandoffError as error:
                 log.warning("handoff %r from %r failed: %s", ticket.handoff_id, prefill.id, error)
-                if request.may_retry and not isinstance(error, ContractError | HandoffTimeoutError):
+                if not isinstance(error, ContractError | HandoffTimeoutError):
                     raise _RetryError(error) from None
                 self._fall_back(error, generation, report)
                 self._batcher.start(generation, 0)
