@@ -9,7 +9,7 @@ from support.pools import attention, layout
 from support.vectors import cases
 
 from disagg import ContractError, Group, Pool, Slice, TensorSpec
-from disagg.contract.manifest import Manifest, Watermark
+from disagg.contract.manifest import ChunkProgress, Manifest
 from disagg.contract.route import Route
 from disagg.contract.slices import Span
 from disagg.contract.validation import validate
@@ -59,14 +59,14 @@ def chunks(tokens_per_block, prompt_len, window, dst_skip_tokens, src_table, dst
     source = Slice.of(side, range(prompt_len), {"full": src_table}, cut=prompt_len)
     destination = dataclasses.replace(declared(dst_blocks, prompt_len, dst_skip_tokens), content=source.content)
     validate(route := Route(side, side), prompt_len, source, destination)
-    manifest, watermark, per_chunk = Manifest(route, destination), Watermark(prompt_len), []
+    manifest, progress, per_chunk = Manifest(route, destination), ChunkProgress(prompt_len), []
 
     def ready():
-        return manifest.group_bytes(route.lanes[0], watermark.computed)[0] // side.block_bytes(side.groups[0])
+        return manifest.group_bytes(route.lanes[0], progress.computed)[0] // side.block_bytes(side.groups[0])
 
     for number, end in enumerate(chunk_ends, 1):
         sent = ready()
-        watermark.advance(end, last=number == len(chunk_ends))
+        progress.advance(end, last=number == len(chunk_ends))
         per_chunk.append(paired(manifest, source, destination)[sent : ready()])
     return {"pairs_per_chunk": per_chunk}
 

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.vectors import of_kind
 
-from disagg.contract.reachable import Reach, alignment, longest_hit
+from disagg.contract.reachable import HitRule, alignment, longest_hit
 from disagg.store.keys import Names
 
 
 def reach(group):
-    return Reach(group["block"], group.get("window"), group["type"] == "state", group["eagle"])
+    return HitRule(group["block"], group.get("window"), group["type"] == "state", group["eagle"])
 
 
 @of_kind("reachable-blocks", "hit")
@@ -55,7 +55,7 @@ def test_keys(case):
     assert names.keys(hashes, range(len(hashes) // each), each) == case["expect"]["keys"]
 
 
-reaches = st.builds(Reach, st.sampled_from([2, 4, 6]), st.none() | st.integers(2, 12), st.booleans(), st.booleans())
+reaches = st.builds(HitRule, st.sampled_from([2, 4, 6]), st.none() | st.integers(2, 12), st.booleans(), st.booleans())
 
 
 @given(st.lists(reaches, min_size=1, max_size=3), st.integers(0, 60), st.randoms(use_true_random=True))

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from support.pools import attention, layout, recurrent
 from support.stores import V4, StoredKeys
 
-from disagg.contract.reachable import Reach, alignment, longest_hit
+from disagg.contract.reachable import HitRule, alignment, longest_hit
 from disagg.contract.tokens import block_hashes, root_hash
 from disagg.store.embedded import EmbeddedBackend
 from disagg.store.keys import names_of, seal, unseal
 from disagg.store.lookup import look_up
 
-reaches = st.builds(Reach, st.sampled_from([2, 4, 12]), st.none() | st.integers(2, 12), st.booleans(), st.booleans())
+reaches = st.builds(HitRule, st.sampled_from([2, 4, 12]), st.none() | st.integers(2, 12), st.booleans(), st.booleans())
 
 
 @settings(max_examples=400)
@@ -40,7 +40,7 @@ def test_masking_never_changes_a_hit_and_nothing_masked_is_asked_for(groups, lim
 
 @given(st.lists(reaches, min_size=1, max_size=3), st.integers(1, 120), st.sampled_from([None, 0, 1, 3]))
 def test_what_the_store_mask_keeps_serves_a_repeat_and_every_retained_boundary(groups, prompt, every):
-    groups = [Reach(group.block_size, group.window, group.is_state) for group in groups]
+    groups = [HitRule(group.block_size, group.window, group.is_state) for group in groups]
     step, store = alignment(groups), StoredKeys(groups, prompt)
     kept = set(store.keys(store.masked(every and every * step, prompt)))
     for limit in (prompt - 1, *range(0, prompt if every != 0 else 0, (every or 1) * step)):

@@ -11,13 +11,13 @@ from support.commands import started
 from support.waiting import eventually
 
 from disagg import ConfigError
-from disagg.contract.reachable import Reach, alignment
+from disagg.contract.reachable import HitRule, alignment
 from disagg.contract.tokens import block_hashes, root_hash
 from disagg.store.backend import StoreError
 from disagg.store.keys import VERSION, Names
 from disagg.store.mooncake import MooncakeBackend, find_master
 
-V4 = [Reach(256), Reach(64, 128), Reach(64, 128), Reach(4, 8), Reach(8, 128)]  # like DeepSeek-V4's groups
+V4 = [HitRule(256), HitRule(64, 128), HitRule(64, 128), HitRule(4, 8), HitRule(8, 128)]  # like DeepSeek-V4's groups
 
 
 class StoredKeys:

@@ -77,7 +77,7 @@ class Manifest:
 
 
 @dataclass
-class Watermark:
+class ChunkProgress:
     """How many tokens the sender has computed. Chunk ends must rise, and finish exactly at the cut."""
 
     cut: int

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from disagg.contract.reachable import Reach
+from disagg.contract.reachable import HitRule
 from disagg.index.tokens import WORD
 
 TIERS = ("device", "host_pinned", "disk", "external")
@@ -17,7 +17,7 @@ class Stored(NamedTuple):
     contents: list[int]  # one for each hash; none if the event had no tokens, or they do not line up
     tier: int = DEVICE
     group: int | None = None  # None for the main group
-    reach: Reach | None = None  # of another
+    reach: HitRule | None = None  # of another
     bigram: bool = False
     salt: int = 0  # the hash of the salt that is in `contents`
     copies: int = 1  # of each block. With none, it only says which prefix each hash stands for

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from disagg.contract.reachable import Reach
+from disagg.contract.reachable import HitRule
 from disagg.index.chains import KEY_MASK
 from disagg.index.changes import DEVICE, EXTERNAL, MAX_GROUPS, TIERS, Change, Cleared, Removed, Stored
 from disagg.index.events import DECODING_ERRORS, MalformedError, unsigned
@@ -47,7 +47,7 @@ class _Event(msgspec.Struct):
     event: _Inner
     storage_tier: str = TIERS[DEVICE]
     group: Annotated[int, msgspec.Meta(ge=0, lt=MAX_GROUPS)] | None = None
-    reach: Reach | None = None
+    reach: HitRule | None = None
     bigram: bool = False
     salt_hash: int = 0
     copies: Annotated[int, msgspec.Meta(ge=0)] = 1

@@ -9,7 +9,7 @@ import ctypes
 import math
 from collections.abc import Iterator, Sequence
 
-from disagg.contract.reachable import Reach, alignment, longest_within
+from disagg.contract.reachable import HitRule, alignment, longest_within
 from disagg.index.chains import SPARE, Chains
 from disagg.index.changes import DEVICE, Change, Removed, Stored
 from disagg.index.snapshot import Snapshot
@@ -81,7 +81,7 @@ class Holdings:
             self._chains.evict(SPARE, list(self._chains.tiers[SPARE].blocks))
         return self._chains.store(change.tier, change)
 
-    def _store_in_group(self, change: Stored, number: int, reach: Reach) -> None:
+    def _store_in_group(self, change: Stored, number: int, reach: HitRule) -> None:
         if not self.groups:
             self._chains.track_hashes()
         if number not in self.groups or self.groups[number].reach != reach:

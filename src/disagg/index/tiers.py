@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from disagg.contract.reachable import Reach
+from disagg.contract.reachable import HitRule
 from disagg.index.changes import DEVICE, TIERS, Removed, Stored
 
 MAX_OFFLOADED = 2**21  # blocks of one rank and group in a lower tier. LMCache and Mooncake announce no evictions
@@ -48,7 +48,7 @@ class Tier:
 class OtherGroup:
     """A group other than the main one. With each block it keeps the hash of the one before."""
 
-    reach: Reach
+    reach: HitRule
     tiers: list[Tier] = field(default_factory=lambda: [Tier() for _ in TIERS])
 
     def holds(self, block: int | None, steps_back: int = 0, tiers: int = len(TIERS)) -> bool:

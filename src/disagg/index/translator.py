@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from disagg.contract.reachable import Reach
+from disagg.contract.reachable import HitRule
 from disagg.index import tokens
 from disagg.index.changes import DEVICE, DISK, EXTERNAL, HOST, MAX_GROUPS, Change, Cleared, Removed, Stored, part_of
 from disagg.index.events import (
@@ -38,7 +38,7 @@ class Translator:
         self._salt_of = salt_of
         self._main: int | None = None
         self._kinds: dict[int, str] = {}
-        self._others: dict[int, Reach] = {}
+        self._others: dict[int, HitRule] = {}
         self._too_large: dict[int, int] = {}
 
     @property
@@ -136,7 +136,7 @@ class Translator:
         hashes = [part_of(chunk, from_end) for chunk in change.hashes for from_end in reversed(range(parts))]
         return self._with_contents(event, change._replace(hashes=hashes), packed, bigram)
 
-    def _reach(self, event: BlockStored, kind: str) -> Reach | None:
+    def _reach(self, event: BlockStored, kind: str) -> HitRule | None:
         group = event.group_idx or 0
         size = event.block_size
         known = self._others.get(group)
@@ -150,7 +150,7 @@ class Translator:
         if not size or (known and size < known.block_size) or (size % self._size and self._size % size):
             self._drop("partial", f"group {group} has an entry of {size} tokens")
             return None
-        return Reach(size, window, kind == "mamba")
+        return HitRule(size, window, kind == "mamba")
 
     def _with_contents(self, event: BlockStored, change: Stored, packed: bytes, bigram: bool) -> Stored:
         lora = event.lora_name or (f"\0{event.lora_id}" if event.lora_id else None)  # no query can name the second

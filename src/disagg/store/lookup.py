@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from disagg.contract.reachable import Reach, alignment, last_boundary, longest_within
+from disagg.contract.reachable import HitRule, alignment, last_boundary, longest_within
 from disagg.store.keys import Names
 
 
@@ -21,7 +21,7 @@ class Found(NamedTuple):
 
 
 def look_up(
-    groups: Sequence[tuple[Reach, Sequence[Names]]],
+    groups: Sequence[tuple[HitRule, Sequence[Names]]],
     hashes: Sequence[bytes],
     limit: int,
     exists: Callable[[list[str]], list[bool]],
@@ -45,11 +45,15 @@ def look_up(
         return found
 
     full = last_boundary(reaches, limit)
-    for g, present in ask({g: reach.needed(full) for g, reach in enumerate(reaches) if reach.tail is None}).items():
+    for g, present in ask(
+        {g: reach.needed(full) for g, reach in enumerate(reaches) if reach.tail_blocks is None}
+    ).items():
         if False in present:
-            full = min(full, max(0, present.index(False) - reaches[g].extra) * reaches[g].block_size // step * step)
+            full = min(
+                full, max(0, present.index(False) - reaches[g].lookahead_blocks) * reaches[g].block_size // step * step
+            )
 
-    tails = [g for g, reach in enumerate(reaches) if reach.tail is not None]
+    tails = [g for g, reach in enumerate(reaches) if reach.tail_blocks is not None]
     known: dict[int, dict[int, bool]] = {g: {} for g in tails}
     length, span = full, 1
     while length > floor:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from disagg.contract.manifest import Manifest, Watermark
+from disagg.contract.manifest import ChunkProgress, Manifest
 from disagg.contract.route import Route
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import Event, State
@@ -46,8 +46,8 @@ class Send(Handoff):
         self._declared = False
         self._pin: Pin | None = None
         self._new_mark: Callable[[], Mark | None] = _no_mark
-        self._mark: Mark | None = None  # the engine's work up to the watermark
-        self._watermark = Watermark(ticket.cut)
+        self._mark: Mark | None = None  # the engine's work up to the progress
+        self._progress = ChunkProgress(ticket.cut)
         self._requests: dict[Stream, pb.Open] = {}
         self._read: dict[Stream, tuple[int, int]] = {}  # size and checksum
 
@@ -59,7 +59,7 @@ class Send(Handoff):
         with self._lock, self._failing():
             if self.done():
                 return
-            self._watermark.advance(computed, last=last)
+            self._progress.advance(computed, last=last)
             self._computed_at, self._mark = self._clock(), self._new_mark()
             if self._state is State.SENDING:
                 for stream in self._streams:
@@ -70,7 +70,7 @@ class Send(Handoff):
         self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, new_mark: Callable[[], Mark | None]
     ) -> None:
         self.ticket, self._piece, self._pin, self._declared = ticket, piece, pin, True
-        self._watermark, self._new_mark = Watermark(ticket.cut), new_mark
+        self._progress, self._new_mark = ChunkProgress(ticket.cut), new_mark
         if computed:
             self.advance(computed)
         self._validate_if_matched()
@@ -124,7 +124,7 @@ class Send(Handoff):
                         stream.link.send(stream, self._manifest, self._piece, self._ready(stream), self._mark)
 
     def _ready(self, stream: Stream) -> int:
-        return sum(self._manifest.group_bytes(stream.link.lane, self._watermark.computed))
+        return sum(self._manifest.group_bytes(stream.link.lane, self._progress.computed))
 
     def _on_read(self, stream: Stream, size: int, checksum: int) -> None:
         self._read[stream] = size, checksum
@@ -132,7 +132,7 @@ class Send(Handoff):
             self._seal_if_read()
 
     def _seal_if_read(self) -> None:
-        if self._state is not State.SENDING or not self._watermark.complete or len(self._read) < len(self._requests):
+        if self._state is not State.SENDING or not self._progress.complete or len(self._read) < len(self._requests):
             return
         if self._pin is not None:
             self._pin.verify()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from disagg.contract.layout import Group
-from disagg.contract.reachable import Reach, longest_hit
+from disagg.contract.reachable import HitRule, longest_hit
 from disagg.engines.reference.cache.blocks import Blocks
 
 
@@ -24,7 +24,7 @@ class Finder:
     def to_compute(self, groups: Sequence[Group]) -> Hit:
         """The longest prefix after which the model can go on: it needs each window, and a checkpoint of the state."""
         length, full = self._longest(groups), [g for g in groups if not g.is_state and g.window is None]
-        blocks = {group.name: self._blocks(group, Reach.of(group, self._size).used(length)) for group in groups}
+        blocks = {group.name: self._blocks(group, HitRule.of(group, self._size).used(length)) for group in groups}
         return Hit(length, blocks, self._longest(full) if full else 0)
 
     def to_receive(self, groups: Sequence[Group], cut: int) -> Hit:
@@ -36,7 +36,10 @@ class Finder:
         return Hit(end * self._size, blocks) if any(blocks.values()) else Hit()
 
     def _longest(self, groups: Sequence[Group]) -> int:
-        reaches, published = [Reach.of(g, self._size) for g in groups], [self._pools[g.name].published for g in groups]
+        reaches, published = (
+            [HitRule.of(g, self._size) for g in groups],
+            [self._pools[g.name].published for g in groups],
+        )
         return longest_hit(reaches, len(self._hashes) * self._size, lambda g, i: self._hashes[i] in published[g])
 
     def _blocks(self, group: Group, ordinals: range) -> dict[int, int]:

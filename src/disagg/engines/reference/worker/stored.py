@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from disagg.contract.reachable import Reach
+from disagg.contract.reachable import HitRule
 from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.engine import Engine, uninterrupted
@@ -28,7 +28,7 @@ class StoredPrefixes:
     def __init__(self, engine: Engine, client: Client) -> None:
         self._engine, self._cache, self._client = engine, engine.cache, client
         self._size, self._retention, layout = engine.cache.block_size, engine.config.store.retention, engine.layout
-        self._reaches = {group.name: Reach.of(group, self._size) for group in layout.groups}
+        self._reaches = {group.name: HitRule.of(group, self._size) for group in layout.groups}
         by_group = zip(*(names_of(layout, self._size, rank) for rank in range(layout.ranks)), strict=True)
         self._groups = [
             (reach, list(dict.fromkeys(names))) for reach, names in zip(self._reaches.values(), by_group, strict=True)
@@ -47,7 +47,7 @@ class StoredPrefixes:
         try:
             asking = asyncio.to_thread(look_up, self._groups, table.hashes, cut, self._client.exists, start)
             length, visit.saved = await uninterrupted(asking)
-            table.marks += (visit.saved,) * any(reach.tail is None for reach in self._reaches.values())
+            table.marks += (visit.saved,) * any(reach.tail_blocks is None for reach in self._reaches.values())
             if length and self._cache.claim(table, length, length):
                 first = start // self._size
                 wanted = {name: [i for i in reach.used(length) if i >= first] for name, reach in self._reaches.items()}
@@ -73,7 +73,7 @@ class StoredPrefixes:
         for name, reach in self._reaches.items():
             if reach.is_state:
                 ordinals = range(end - (stop > table.computed and not stop % size), end)
-            elif reach.tail is None:
+            elif reach.tail_blocks is None:
                 ordinals = range(visit.saved // size, end)
             else:  # the window of a hit in the worker's own cache may never have been saved
                 is_own_hit = table.computed == table.reused and not visit.loaded
@@ -85,7 +85,7 @@ class StoredPrefixes:
                 ordinals if mask is None else [i for i, is_kept in zip(ordinals, mask, strict=True) if is_kept]
             )
         if any(wanted.values()):
-            touched = {name: end for name, reach in self._reaches.items() if reach.tail is None and stop == cut}
+            touched = {name: end for name, reach in self._reaches.items() if reach.tail_blocks is None and stop == cut}
             await self._engine.call(commands.Save(table.hashes[:end], self._blocks(table, wanted), touched))
         visit.saved = max(visit.saved, end * size)
 
