@@ -12,7 +12,7 @@ from support.waiting import eventually
 
 from disagg import Agent, HandoffCancelledError, PeerLostError, Ticket, TransferConfig
 from disagg.v1 import transfer_pb2
-from disagg.verify.chaos import footprint
+from disagg.verify.chaos import process_stats
 
 
 def test_a_handoff_commits_only_after_its_slow_stage_and_touches_no_other(agent):
@@ -102,7 +102,7 @@ def test_one_source_restarts_over_and_over_and_only_its_own_handoffs_fail(agent,
             process.join()
             for resource in (process, here, there):
                 resource.close()
-            held.append((footprint.descriptors("self"), footprint.segments("self")))
+            held.append((process_stats.descriptors("self"), process_stats.segments("self")))
     finally:
         stop.set()
     assert traffic.result() > restarts

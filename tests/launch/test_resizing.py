@@ -5,16 +5,16 @@ import pytest
 from support.waiting import eventually
 
 from disagg.config.schema import Config
-from disagg.launch.resizing import Resizer, joining, leaving
+from disagg.launch.resizing import Resizer, workers_to_add, workers_to_remove
 from disagg.v1.coordinator_pb2 import Sizes
 from disagg.v1.coordinator_pb2_grpc import LauncherStub
 
 
 def test_workers_that_are_not_ready_leave_first_and_their_numbers_are_used_again():
     names = {"gateway", "prefill-0", "decode-0", "decode-2", "decode-10"}
-    assert leaving("decode", 2, names, names) == ["decode-10"]
-    assert leaving("decode", 1, names, {"decode-10"}) == ["decode-0", "decode-2"]
-    assert joining("decode", 2, names) == ["decode-1", "decode-3"]
+    assert workers_to_remove("decode", 2, names, names) == ["decode-10"]
+    assert workers_to_remove("decode", 1, names, {"decode-10"}) == ["decode-0", "decode-2"]
+    assert workers_to_add("decode", 2, names) == ["decode-1", "decode-3"]
 
 
 def test_a_caller_that_hangs_up_ends_its_resize_and_the_next_is_served():

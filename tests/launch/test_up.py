@@ -15,7 +15,7 @@ from support.local import free_address, greedy, is_healthy
 from support.oracle import SMOL, assert_as_generate, prompt_of
 from support.waiting import eventually
 
-from disagg.verify.chaos import footprint
+from disagg.verify.chaos import process_stats
 
 LENGTHS = (2, 3, 15, 16, 17, 18, 31, 32, 33, 34, 41, 48, 49, 50, 64, 65)
 
@@ -58,7 +58,7 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
         status, children = json.loads(run("status", config, "--json").stdout), launcher.children(recursive=True)
         listening = {c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"}
         with_torch = {child.pid for child in children if "libtorch" in Path(f"/proc/{child.pid}/maps").read_text()}
-        files = [file for child in children for file in footprint.named_segments(child.pid)]
+        files = [file for child in children for file in process_stats.named_segments(child.pid)]
         if family == "kimi":
             assert_the_dead_are_restarted(launcher, url, model)
             children += launcher.children(recursive=True)
@@ -78,7 +78,7 @@ def test_two_by_two_workers_answer_16_requests_as_generate_does_and_leave_nothin
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert len(set(children)) == 7 + 3 * (family == "kimi")
     assert not any(map(is_running, children))
-    assert not footprint.segments_left({child.pid for child in children}, files)
+    assert not process_stats.segments_left({child.pid for child in children}, files)
 
 
 def test_even_a_killed_launcher_leaves_no_process(kimi, tmp_path):

@@ -16,7 +16,7 @@ from support.waiting import eventually
 
 from disagg import Agent, ContractError, HandoffError, PeerLostError, Ticket, TransferConfig, Violation
 from disagg.net.addresses import reserve
-from disagg.verify.chaos import footprint
+from disagg.verify.chaos import process_stats
 
 
 class EnginePin:
@@ -85,7 +85,7 @@ def test_an_open_agent_keeps_its_pool_alive(agent):
 
 
 def held():
-    return footprint.descriptors("self"), footprint.segments("self")
+    return process_stats.descriptors("self"), process_stats.segments("self")
 
 
 def keep_what_handoffs_leave(backend):

@@ -13,7 +13,7 @@ from disagg.config.loading import load_config
 from disagg.config.schema import PoolConfig
 from disagg.engines.reference.model.parallel import check_devices
 from disagg.engines.vllm.command import command_for
-from disagg.launch.machines import for_worker
+from disagg.launch.executor import config_for_worker
 from disagg.transport.fabric import Fabric
 
 
@@ -25,7 +25,7 @@ def test_each_rank_of_each_worker_gets_its_own_device_and_nic(kimi, tmp_path, mo
         "nics": ["a", "b", "c"],
     }
     path = write_config(tmp_path, model={"name": kimi}, prefill=pool | {"advertise": "node-3:9000"})
-    configs = [for_worker(load_config(path), "prefill", index).config for index in range(2)]
+    configs = [config_for_worker(load_config(path), "prefill", index).config for index in range(2)]
     assert [[config.prefill.placement(rank) for rank in range(2)] for config in configs] == [
         [("cuda:0", "a"), ("cuda:1", "b")],
         [("cuda:3", "c"), ("cuda:2", "a")],

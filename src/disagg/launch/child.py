@@ -18,7 +18,7 @@ class Process(Protocol):
     """Only `close` waits."""
 
     def signal(self, number: int) -> None: ...
-    def ending(self) -> DisaggError | None:
+    def exit_error(self) -> DisaggError | None:
         """Why it exited, if it has."""
 
     def close(self, deadline: float = 0.0) -> None:
@@ -29,7 +29,7 @@ def in_scratch(loaded: Loaded, scratch: Scratch) -> Loaded:
     return loaded.override({"store.path": str(scratch.folder / "store")}, "disagg verify")
 
 
-class Child:
+class ChildProcess:
     """`name` is a command's, and for a worker also has its number. With `scratch`, it keeps its files there."""
 
     def __init__(self, name: str, loaded: Loaded, flags: Sequence[str] = (), scratch: Scratch | None = None) -> None:
@@ -56,7 +56,7 @@ class Child:
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def ending(self) -> DisaggError | None:
+    def exit_error(self) -> DisaggError | None:
         if (code := self._process.poll()) is None:
             return None
         self._last_words.seek(0)

@@ -12,12 +12,12 @@ from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config, Role
 from disagg.config.values import join_address, split_address
 from disagg.errors import ConfigError, DisaggError, UnavailableError
-from disagg.launch.child import Child, Process, in_scratch
-from disagg.launch.machines import Machines, ThisMachine
+from disagg.launch.child import ChildProcess, Process, in_scratch
+from disagg.launch.executor import Executor, LocalExecutor
 from disagg.launch.model import fetch_model
 from disagg.launch.ports import SECTIONS, addresses, check_ports
-from disagg.launch.ray import OnRay
-from disagg.launch.resizing import Resizer, joining, leaving
+from disagg.launch.ray import RayExecutor
+from disagg.launch.resizing import Resizer, workers_to_add, workers_to_remove
 from disagg.launch.scratch import Scratch, new_scratch_id
 from disagg.launch.supervisor import Supervisor
 from disagg.net import bearer
@@ -62,9 +62,9 @@ class Cluster:
                 self._loaded = in_scratch(self._loaded, self._scratch)
             check_ports(self.config, SECTIONS)
             check_store(self.config)
-            self._machines: Machines = self._join_machines()
-            stack.callback(self._machines.close)
-            self._machines.check_room(self.config, {role: self.config.pool(role).workers for role in ROLES})
+            self._executor: Executor = self._join_machines()
+            stack.callback(self._executor.close)
+            self._executor.check_room(self.config, {role: self.config.pool(role).workers for role in ROLES})
             names = self._choose_ports(stack)
             self._say(f"finding {self.config.model.name}")
             self._loaded = fetch_model(self._loaded, self._load_formats())
@@ -102,12 +102,12 @@ class Cluster:
             load_formats += [self.config.pool(role).load_format for role in ROLES]
         return load_formats
 
-    def _join_machines(self) -> Machines:
-        return OnRay(self._ray, self._say, self._scratch_id) if self._ray else ThisMachine(self._scratch)
+    def _join_machines(self) -> Executor:
+        return RayExecutor(self._ray, self._say, self._scratch_id) if self._ray else LocalExecutor(self._scratch)
 
     def _choose_ports(self, lifetime: contextlib.ExitStack) -> list[str]:
         """The names of the processes. Their ports stay reserved, so that none is lost during a start or a restart."""
-        if (host := self._machines.host) and is_loopback(address := self.config.coordinator.address):
+        if (host := self._executor.host) and is_loopback(address := self.config.coordinator.address):
             self._override(
                 {"coordinator.address": join_address("::" if ":" in host else "0.0.0.0", split_address(address)[1])}
             )
@@ -133,14 +133,14 @@ class Cluster:
         role, _, index = name.partition("-")
         if not index:
             flags = ["--launcher", self._resizer.address] if name == "coordinator" else []
-            return Child(name, self._loaded, flags, self._scratch)
+            return ChildProcess(name, self._loaded, flags, self._scratch)
         port = split_address(self.config.coordinator.address)[1]
         passed: dict[str, object] = {"security.token": self.config.security.secret}  # other nodes lack our environment
         passed |= {"gateway.api_key": None, "index.api_key": None}  # a worker has no use for them
-        host = self._machines.host
+        host = self._executor.host
         if host and is_wildcard(self.config.coordinator.address):
             passed["coordinator.address"] = join_address(host, port)
-        return self._machines.spawn(
+        return self._executor.spawn(
             "prefill" if role == "prefill" else "decode", int(index), self._loaded.override(passed)
         )
 
@@ -148,8 +148,8 @@ class Cluster:
         """New workers are ready before old ones drain. If one fails to start, the pools stay as they were."""
         more = {role: max(0, size - self.config.pool(role).workers) for role, size in sizes.items()}
         resized = self._loaded.override({f"{role}.workers": size for role, size in sizes.items()}, "disagg resize")
-        self._machines.check_room(self.config, more)
-        new = {name for role, count in more.items() for name in joining(role, count, self.children)}
+        self._executor.check_room(self.config, more)
+        new = {name for role, count in more.items() for name in workers_to_add(role, count, self.children)}
 
         def keep_watch() -> None:
             if is_abandoned():
@@ -166,7 +166,9 @@ class Cluster:
             self._retire(new)
             raise
         self._loaded = resized
-        self._retire({name for role, size in sizes.items() for name in leaving(role, size, self.children, ready)})
+        self._retire(
+            {name for role, size in sizes.items() for name in workers_to_remove(role, size, self.children, ready)}
+        )
         return {role: self.config.pool(role).workers for role in ROLES}
 
     def _retire(self, names: set[str]) -> None:
@@ -178,7 +180,7 @@ class Cluster:
             self._supervisor.poll()
 
     def _fail_if_any_ended(self, names: set[str] | None = None) -> None:
-        for ending in filter(None, (self.children[name].ending() for name in names or self.children)):
+        for ending in filter(None, (self.children[name].exit_error() for name in names or self.children)):
             raise ending
 
     def _await_ready(self, waiting: set[str], keep_watch: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ from disagg.config.values import join_address, split_address
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.launch.child import Process
 from disagg.launch.delivery import ConfigSender
-from disagg.launch.keeper import Keeper
+from disagg.launch.ray_actor import WorkerActor
 from disagg.net.addresses import is_loopback
 
 _CONNECT_SECONDS, _WAITING_SECONDS = 10.0, 5.0
@@ -45,7 +45,7 @@ def check_fit(config: Config, more: Mapping[Role, int], nodes: list[dict[str, fl
             )
 
 
-class OnRay:
+class RayExecutor:
     def __init__(self, address: str, say: Callable[[str], None], scratch_id: str | None) -> None:
         if not importlib.util.find_spec("ray"):
             raise ConfigError("--ray needs Ray, which disagg's `ray` extra has.")
@@ -69,7 +69,7 @@ class OnRay:
         check_fit(config, more, list(available_resources_per_node().values()))
 
     def spawn(self, role: Role, index: int, loaded: Loaded) -> Process:
-        return _Placed(role, index, loaded, self._say, self._scratch_id)
+        return _RayProcess(role, index, loaded, self._say, self._scratch_id)
 
     def close(self) -> None:
         import ray
@@ -89,7 +89,7 @@ def _check_address(address: str) -> None:
         raise UnavailableError(f"--ray: no Ray cluster answers at {address}: {error}.") from None
 
 
-class _Placed:
+class _RayProcess:
     """Neither the group nor the actor is detached, so Ray removes both if the launcher dies."""
 
     def __init__(
@@ -105,20 +105,20 @@ class _Placed:
         self._needs = needs_of(loaded.config.pool(role))
         self._warn_at = time.monotonic() + _WAITING_SECONDS
         self._group = ray.util.placement_group([dict(self._needs)])
-        self._keeper = ray.remote(
+        self._actor = ray.remote(
             num_cpus=self._needs["CPU"],
             num_gpus=self._needs.get("GPU", 0),
             max_concurrency=2,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group),
-        )(Keeper).remote()
-        self._recipient = self._keeper.recipient.remote()
+        )(WorkerActor).remote()
+        self._recipient = self._actor.recipient.remote()
         self._sender: ConfigSender | None = None
-        self._run = self._keeper.run.remote(role, index, os.getcwd(), scratch_id)
+        self._run = self._actor.run.remote(role, index, os.getcwd(), scratch_id)
 
     def signal(self, number: int) -> None:
-        self._keeper.signal.remote(int(number))
+        self._actor.signal.remote(int(number))
 
-    def ending(self) -> DisaggError | None:
+    def exit_error(self) -> DisaggError | None:
         self._deliver_config()
         if time.monotonic() > self._warn_at:
             self._warn_at = math.inf
@@ -139,7 +139,7 @@ class _Placed:
             self._ray.wait([self._run], timeout=max(0.0, deadline - time.monotonic()))
         if self._sender:
             self._sender.close()
-        self._ray.kill(self._keeper)
+        self._ray.kill(self._actor)
         self._ray.util.remove_placement_group(self._group)
 
     def _deliver_config(self) -> None:

@@ -20,12 +20,12 @@ from disagg.v1 import coordinator_pb2_grpc as service
 Sizes = Mapping[Role, int]
 
 
-def joining(role: Role, count: int, names: Container[str]) -> list[str]:
+def workers_to_add(role: Role, count: int, names: Container[str]) -> list[str]:
     """New workers take the lowest free numbers, and with them those devices and ports."""
     return list(itertools.islice((name for n in itertools.count() if (name := f"{role}-{n}") not in names), count))
 
 
-def leaving(role: Role, size: int, names: Iterable[str], ready: Container[str]) -> list[str]:
+def workers_to_remove(role: Role, size: int, names: Iterable[str], ready: Container[str]) -> list[str]:
     """Workers that are not ready leave first, and then those with the highest numbers."""
     pool = (name for name in names if name.startswith(f"{role}-"))
     return sorted(pool, key=lambda name: (name not in ready, int(name.partition("-")[2])))[size:]

@@ -46,7 +46,7 @@ class Supervisor:
     def poll(self) -> None:
         """Notice processes that have exited, and start again those whose pause is over. Call it often."""
         for name, child in list(self.children.items()):
-            now, backoff, ending = time.monotonic(), self._backoffs[name], child.ending()
+            now, backoff, ending = time.monotonic(), self._backoffs[name], child.exit_error()
             if name in self._leaving:
                 if ending or now > self._leaving[name]:
                     del self._leaving[name], self._backoffs[name]

@@ -13,7 +13,7 @@ from disagg.v1 import worker_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReferenceComparison:
     bytes_equal: bool | None  # between the two workers' pools; None if there was no handoff, or they cannot be read
     cache_error: float | None  # the largest difference between what decode received and the reference's cache
     logit_error: float
@@ -23,7 +23,7 @@ class Comparison:
 
 def compare(
     model: Model, layout: Layout, chunk: int, prompt: Sequence[int], audit: pb.Audit | None, tokens: Sequence[pb.Token]
-) -> Comparison:
+) -> ReferenceComparison:
     """The reference is split at the same chunk ends and cut, and is fed the tokens that were generated."""
     reference, cut = Reference(model), len(prompt) - 1
     for start in range(0, cut, chunk):
@@ -46,7 +46,7 @@ def compare(
         # In half precision the two likeliest tokens are often level, and rounding may pick either.
         slack = 0.0 if model.dtype == torch.float32 else tolerance(model.dtype, logits)
         tokens_equal &= bool(logits[token.id] >= logits.max() - slack)
-    return Comparison(
+    return ReferenceComparison(
         bytes_equal, cache_error, logit_error, tokens_equal, bytes_equal is not False and close and tokens_equal
     )
 

@@ -111,7 +111,7 @@ def test_no_secret_shows_in_ray_and_every_worker_loads_one_commit(hub, nodes, ra
             timeout=240,
             trust_env=False,
         )
-        assert {"actors", "tasks", "values in fun"} <= set(places_that_show(["Keeper"], nodes))  # the search works
+        assert {"actors", "tasks", "values in fun"} <= set(places_that_show(["WorkerActor"], nodes))  # the search works
         assert places_that_show(secrets, nodes) == []
     assert launcher.returncode == 0
     assert places_that_show(secrets, nodes) == []

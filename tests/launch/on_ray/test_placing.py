@@ -12,8 +12,8 @@ from disagg import ConfigError
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config
 from disagg.launch.delivery import ConfigReceiver, ConfigSender
-from disagg.launch.keeper import on_node
 from disagg.launch.ray import check_fit, needs_of
+from disagg.launch.ray_actor import config_on_node
 
 POOL = {
     "tensor_parallel": 2,
@@ -25,7 +25,7 @@ POOL = {
 
 
 def test_a_worker_takes_rays_gpus_their_nics_and_its_nodes_address():
-    pool = on_node(Loaded(config=Config(decode=POOL)), "decode", 5, "10.0.0.7", ["2", "3"]).config.decode
+    pool = config_on_node(Loaded(config=Config(decode=POOL)), "decode", 5, "10.0.0.7", ["2", "3"]).config.decode
     assert needs_of(pool) == {"CPU": 6, "GPU": 2}
     assert (pool.devices, pool.nics, pool.address) == (("cuda:0", "cuda:1"), ("c", "d"), "10.0.0.7:7005")
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import cast
 
 from disagg.errors import UnavailableError
-from disagg.launch.child import Child
+from disagg.launch.child import ChildProcess
 from disagg.launch.cluster import Cluster
 from disagg.net.status import fetch_status, ready_workers
-from disagg.verify.chaos import footprint
+from disagg.verify.chaos import process_stats
 
 SURVIVORS = ("gateway", "prefill-0", "decode-0")  # never killed, so that a leak has all of the run to show
 KINDS = (
@@ -23,7 +23,7 @@ KINDS = (
 )
 
 
-class Faults:
+class FaultInjector:
     def __init__(self, cluster: Cluster, rng: random.Random) -> None:
         self._cluster, self._rng = cluster, rng
         self.counts, self.pids, self.segment_names = Counter[str](), set[int](), set[str]()
@@ -36,7 +36,7 @@ class Faults:
         except UnavailableError:
             return set()
         names = {"coordinator", *ready_workers(status)}
-        return {name for name in names - self._paused if not self._cluster.children[name].ending()}
+        return {name for name in names - self._paused if not self._cluster.children[name].exit_error()}
 
     async def strike(self, tasks: asyncio.TaskGroup) -> bool:
         """One of the kinds that have been tried least. False if none has a victim. Faults may overlap."""
@@ -63,8 +63,8 @@ class Faults:
 
     def note(self, name: str) -> list[int]:
         """Its process ids, which are kept to see what they leave behind."""
-        self.pids.update(pids := footprint.family(cast(Child, self._cluster.children[name]).pid))
-        self.segment_names.update(*map(footprint.named_segments, pids))
+        self.pids.update(pids := process_stats.process_tree(cast(ChildProcess, self._cluster.children[name]).pid))
+        self.segment_names.update(*map(process_stats.named_segments, pids))
         return pids
 
     async def _pause(self, name: str, pids: list[int]) -> None:

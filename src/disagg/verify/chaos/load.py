@@ -17,7 +17,7 @@ _HANG_UPS, _FRESH = 0.1, 0.7  # shares of requests; a fresh one has a salt of it
 Path = tuple[int, ...]  # a prompt's index, and the tokens that followed it
 
 
-class Load:
+class LoadGenerator:
     """`outcomes` counts how requests ended, and `events` what they went through."""
 
     def __init__(self, prompts: Sequence[list[int]], deadline: float, rng: random.Random) -> None:

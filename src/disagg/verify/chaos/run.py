@@ -19,9 +19,9 @@ from disagg.launch.interrupts import interruptible
 from disagg.launch.ports import apart
 from disagg.net import wire
 from disagg.net.status import fetch_status
-from disagg.verify.chaos import footprint
-from disagg.verify.chaos.faults import SURVIVORS, Faults
-from disagg.verify.chaos.load import NEW_TOKENS, Load
+from disagg.verify.chaos import process_stats
+from disagg.verify.chaos.faults import SURVIVORS, FaultInjector
+from disagg.verify.chaos.load import NEW_TOKENS, LoadGenerator
 
 Json = dict[str, Any]
 CLIENTS, PROMPTS, LONGEST_PROMPT = 16, 24, 100
@@ -44,8 +44,8 @@ def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bo
         workers = [status.worker for status in fetch_status(cluster.config).workers]
         longest = max(1, min(LONGEST_PROMPT, *(worker.max_tokens - NEW_TOKENS for worker in workers)))
         prompts = [rng.choices(range(model.vocab_size), k=rng.randint(1, longest)) for _ in range(PROMPTS)]
-        load, harm = Load(prompts, DEADLINE, rng), Faults(cluster, rng)
-        report = asyncio.run(_Run(cluster, load, harm, progress).run(requests, faults))
+        load, harm = LoadGenerator(prompts, DEADLINE, rng), FaultInjector(cluster, rng)
+        report = asyncio.run(_ChaosRun(cluster, load, harm, progress).run(requests, faults))
 
     progress.print("comparing every answer with one process")
     layout, chunk = wire.decode_layout(workers[-1].layout), config.prefill.chunk_tokens
@@ -59,7 +59,7 @@ def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bo
         "slowest_seconds": round(load.slowest, 1),
         "faults": dict(sorted(harm.counts.items())),
         "logprob_error": max((comparison.logit_error for comparison in comparisons), default=0.0),
-        "segments_left": footprint.segments_left(harm.pids, harm.segment_names),
+        "segments_left": process_stats.segments_left(harm.pids, harm.segment_names),
     }
     processes = report["processes"].values()
     report["checks"] = checks = {
@@ -79,8 +79,8 @@ def run_chaos(loaded: Loaded, requests: int, faults: int, seed: int, as_json: bo
     return all(checks.values())
 
 
-class _Run:
-    def __init__(self, cluster: Cluster, load: Load, harm: Faults, progress: Console) -> None:
+class _ChaosRun:
+    def __init__(self, cluster: Cluster, load: LoadGenerator, harm: FaultInjector, progress: Console) -> None:
         self._cluster, self._load, self._harm, self._progress = cluster, load, harm, progress
         self._survivors = {name: harm.note(name) for name in SURVIVORS}
         self._memory: dict[str, list[int]] = {name: [] for name in SURVIVORS}
@@ -123,7 +123,7 @@ class _Run:
                 elif time.monotonic() > waiting_since + _RECOVERY_SECONDS:
                     faults = struck()  # something has not come back, which the checks will show
                 for name, pids in self._survivors.items():
-                    self._memory[name].append(sum(map(footprint.private_bytes, pids)))
+                    self._memory[name].append(sum(map(process_stats.private_bytes, pids)))
                 if (tenths := 10 * done() // requests) > shown:
                     shown = tenths
                     self._progress.print(f"{done()} requests, {struck()} faults")
@@ -142,7 +142,7 @@ class _Run:
             await asyncio.gather(*(self._load.request(client, patient=True) for _ in range(2 * CLIENTS)))
         await asyncio.sleep(1.5 * self._cluster.config.transfer.stall_timeout)
         loads = [status.load for status in (await asyncio.to_thread(fetch_status, self._cluster.config)).workers]
-        measures = {"descriptors": footprint.descriptors, "segments": footprint.segments}
+        measures = {"descriptors": process_stats.descriptors, "segments": process_stats.segments}
         return sum(load.blocks_in_use + load.slots_in_use for load in loads), {
             name: {kind: sum(map(measure, pids)) for kind, measure in measures.items()}
             for name, pids in self._survivors.items()

@@ -10,9 +10,9 @@ from disagg.config.loading import Loaded
 from disagg.config.schema import Role
 from disagg.config.values import join_address, split_address
 from disagg.errors import ConfigError, DisaggError, UnavailableError
-from disagg.launch.child import Child
+from disagg.launch.child import ChildProcess
 from disagg.launch.delivery import ConfigReceiver, Recipient
-from disagg.launch.machines import for_worker
+from disagg.launch.executor import config_for_worker
 from disagg.launch.model import fetch_model
 from disagg.launch.scratch import Scratch
 from disagg.net.addresses import is_wildcard
@@ -21,7 +21,7 @@ _DELIVERY_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 
 
-class Keeper:
+class WorkerActor:
     """Its child stops when it does, as the child's standard input closes.
 
     Ray records its arguments, results and errors, so none of them may hold a secret.
@@ -49,7 +49,7 @@ class Keeper:
         loaded = Loaded()
         try:
             loaded = self._receive_config(name)
-            loaded = on_node(loaded, role, index, self._host, ray.get_gpu_ids())
+            loaded = config_on_node(loaded, role, index, self._host, ray.get_gpu_ids())
             fetch_model(loaded, [loaded.config.pool(role).load_format])
             ending = self._run_child(name, loaded, scratch_id)
         except DisaggError as error:
@@ -74,19 +74,19 @@ class Keeper:
     def _run_child(self, name: str, loaded: Loaded, scratch_id: str | None) -> DisaggError:
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(contextlib.closing(Scratch(scratch_id))) if scratch_id else None
-            child = stack.enter_context(contextlib.closing(Child(name, loaded, scratch=scratch)))
+            child = stack.enter_context(contextlib.closing(ChildProcess(name, loaded, scratch=scratch)))
             while True:
-                ending = child.ending()
+                ending = child.exit_error()
                 if ending:
                     return ending
                 with contextlib.suppress(queue.Empty):
                     child.signal(self._signals.get(timeout=_POLL_SECONDS))
 
 
-def on_node(loaded: Loaded, role: Role, index: int, host: str, gpus: list[Any]) -> Loaded:
+def config_on_node(loaded: Loaded, role: Role, index: int, host: str, gpus: list[Any]) -> Loaded:
     """Ray shows a worker only its own GPUs. Each takes the NIC whose place in `nics` is the GPU's on the node."""
     nics = loaded.config.pool(role).nics
-    loaded = for_worker(loaded, role, index)
+    loaded = config_for_worker(loaded, role, index)
     pool = loaded.config.pool(role)
     own: dict[str, object] = {"threads": pool.threads or 1, "advertise": host}
     own["address"] = pool.address if is_wildcard(pool.address) else join_address(host, split_address(pool.address)[1])

@@ -6,11 +6,11 @@ from typing import Protocol
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config, Role
 from disagg.config.values import join_address, split_address
-from disagg.launch.child import Child, Process
+from disagg.launch.child import ChildProcess, Process
 from disagg.launch.scratch import Scratch
 
 
-class Machines(Protocol):
+class Executor(Protocol):
     host: str | None  # by which workers reach this machine, if some may be on others
 
     def check_room(self, config: Config, more: Mapping[Role, int]) -> None:
@@ -20,7 +20,7 @@ class Machines(Protocol):
     def close(self) -> None: ...
 
 
-class ThisMachine:
+class LocalExecutor:
     host: str | None = None
 
     def __init__(self, scratch: Scratch | None) -> None:
@@ -30,13 +30,13 @@ class ThisMachine:
         """Workers may share cores and GPUs, and each checks its own devices."""
 
     def spawn(self, role: Role, index: int, loaded: Loaded) -> Process:
-        return Child(f"{role}-{index}", for_worker(loaded, role, index), scratch=self._scratch)
+        return ChildProcess(f"{role}-{index}", config_for_worker(loaded, role, index), scratch=self._scratch)
 
     def close(self) -> None:
         """It holds nothing."""
 
 
-def for_worker(loaded: Loaded, role: Role, index: int) -> Loaded:
+def config_for_worker(loaded: Loaded, role: Role, index: int) -> Loaded:
     """A worker takes the first devices and NICs that it is given, and its ports as they stand."""
     pool = loaded.config.pool(role)
     own: dict[str, object] = dict(zip(("devices", "nics"), pool.share(index), strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """A process and all that descend from it."""
     parents = {}
     for entry in Path("/proc").glob("[0-9]*"):
