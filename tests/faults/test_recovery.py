@@ -17,7 +17,7 @@ from disagg import ConfigError
 from disagg.config.schema import Config
 from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
-from disagg.engines.reference.worker.engine import Engine
+from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.server import serve_worker
 from disagg.net.addresses import bind
 from disagg.v1 import contract_pb2, coordinator_pb2, worker_pb2
@@ -165,7 +165,9 @@ def test_a_request_waits_for_a_decode_worker_to_come_back_but_not_for_ever(llama
 def test_a_worker_that_cannot_have_its_port_closes_its_engine(llama, port):
     with bind("127.0.0.1:0", "busy") as busy:
         taken = {"address": f"127.0.0.1:{busy.getsockname()[1]}", "events": {"replay_port": busy.getsockname()[1]}}
-        engine = Engine(Config(model={"name": str(llama)}, decode={"cache_size": "4MiB", port: taken[port]}), "decode")
+        engine = ReferenceEngine(
+            Config(model={"name": str(llama)}, decode={"cache_size": "4MiB", port: taken[port]}), "decode"
+        )
         with pytest.raises(ConfigError, match=f"decode.{port}.*already in use"):
             asyncio.run(serve_worker(engine, "decode"))
     with pytest.raises(ConnectionRefusedError):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from disagg import ContractError, HandoffCancelledError, HandoffError, HandoffTimeoutError, PeerLostError, Slice
 from disagg.config.schema import DecodeConfig
 from disagg.contract.states import State
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.pin import BlockPin
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler
 from disagg.net import wire
 from disagg.transfer.handoff import blame
@@ -132,7 +132,7 @@ class Worker(Process):
 class Job:
     request: pb.PrefillRequest
     call: Wire
-    table: Table
+    table: BlockTable
     send: Joint | None = None
     reply: object = None
     is_computing: bool = False
@@ -156,7 +156,7 @@ class Prefill(Worker):
             self.jobs.remove(job)
             call.send(1, lambda: answer(error))
 
-        self.jobs.append(job := Job(request, call, Table()))
+        self.jobs.append(job := Job(request, call, BlockTable()))
         job.reply, call.on_closed[1] = (
             reply,
             lambda: job in self.jobs and (job.send.cancel if job.send else reply)(None),
@@ -227,7 +227,7 @@ class Decode(Worker):
     def generate(self, job, call, answer):
         tokens, remote = list(job.tokens), job.pairing.HasField("prefill")
         length = len(tokens) + job.sampling.max_tokens
-        request = Generation(tokens, Table(), remote, length, job=job, call=call, answer=answer)
+        request = Generation(tokens, BlockTable(), remote, length, job=job, call=call, answer=answer)
         if job.pairing.decode.incarnation != self.peer.incarnation:
             self._reply(request, failure=wire.encode_failure(PeerLostError("it has restarted")))
         else:

@@ -51,7 +51,7 @@ def ask(cluster, prompt, **options):
     """Its report, once what it computed has been saved."""
     report = assert_as_generate(cluster.config.model.name, prompt, cluster.complete(prompt, 4, **options), 4)
     for engine in cluster.pool("prefill").values():
-        engine.ranks.own.shelf.client.flush(60)
+        engine.ranks.own.store.client.flush(60)
     assert report["recomputed_tokens"] == 1
     return report
 
@@ -146,7 +146,7 @@ def test_a_bad_value_is_a_counted_miss_and_is_saved_again(kimi, store, monkeypat
         LocalCluster(kimi, store=store, prefill=COLD) as cluster,
         contextlib.closing(open_backend(cluster.config.store)) as other,
     ):
-        loads = cluster.engines["prefill-0"].ranks.own.shelf.client._loads._backend
+        loads = cluster.engines["prefill-0"].ranks.own.store.client._loads._backend
         get = loads.get
         for seed, (name, damage) in enumerate(damages.items(), 1):
 

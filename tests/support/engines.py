@@ -62,7 +62,7 @@ def free_ports(count):
     raise AssertionError("there are no free ports")
 
 
-class Engine:
+class FakeEngine:
     """One rank. `recover` answers /kv_recover from its query, and `buffer` is what it replays."""
 
     def __init__(self, port=0, replay=None, recover=None, recover_port=0):
@@ -175,7 +175,7 @@ class Indexer:
         return self.http.post(path, json={"model_name": "m"} | body)
 
     def engine(self, **options):
-        self._engines.append(engine := Engine(**options))
+        self._engines.append(engine := FakeEngine(**options))
         return engine
 
     def follow(self, instance=1, rank=0, **options):

@@ -14,7 +14,7 @@ from support.waiting import eventually
 from disagg.config.schema import ROLES, Config
 from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
-from disagg.engines.reference.worker.engine import Engine
+from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.server import serve_worker
 from disagg.gateway.server import serve_gateway
 from disagg.net.addresses import reserve
@@ -103,7 +103,7 @@ class LocalCluster:
 
     def add_worker(self, role, name, config=None, **changes):
         config = config or self.config.model_copy(update={role: self.config.pool(role).model_copy(update=changes)})
-        self.engines[name], self._leaving[name] = Engine(config, role), asyncio.Event()
+        self.engines[name], self._leaving[name] = ReferenceEngine(config, role), asyncio.Event()
         self.start(name, serve_worker(self.engines[name], role, name, self._leaving[name]))
 
     def drain(self, name):

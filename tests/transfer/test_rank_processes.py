@@ -80,11 +80,11 @@ def share_of(layout, rank, cache):
 def test_the_model_decodes_the_same_from_the_shards_that_arrive(kimi, source, destination):
     from disagg.config.schema import ModelConfig
     from disagg.engines.checkpoint import Checkpoint  # here, so that the ranks need not import transformers
-    from disagg.engines.reference.model.baseline import Reference
+    from disagg.engines.reference.model.baseline import BaselineSequence
     from disagg.engines.reference.model.loading import Model
 
     model = Model.load(Checkpoint(ModelConfig(name=str(kimi)), weights=True))
-    prefill, decode = Reference(model), Reference(model)
+    prefill, decode = BaselineSequence(model), BaselineSequence(model)
     prefill.feed(PROMPT[:-1])
     decode.feed([0] * TICKET.cut)
     source, destination, pipes, processes = make_layout(*source), make_layout(*destination), [], []

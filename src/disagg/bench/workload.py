@@ -10,7 +10,7 @@ import torch
 
 from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.contract.slices import Ints, Slice
-from disagg.engines.reference.cache.blocks import Blocks
+from disagg.engines.reference.cache.block_pool import BlockPool
 from disagg.transfer.pool import allocate
 
 Placement = Literal["random", "fresh", "aged"]
@@ -53,9 +53,9 @@ class Workload:
         return cls(Layout("bench", list(map(share, layout.groups))), -(-tokens // size) * size, block_major=True)
 
 
-def aged(count: int, requests: int, rng: random.Random) -> Blocks:
+def aged(count: int, requests: int, rng: random.Random) -> BlockPool:
     """A pool after that many requests of random sizes have come, and all but a few have gone again in random order."""
-    blocks = Blocks(count)
+    blocks = BlockPool(count)
     held: list[list[int]] = []
     for _ in range(requests):
         size = rng.randint(1, max(1, count // 20))

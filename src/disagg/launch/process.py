@@ -44,10 +44,10 @@ def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> 
         from disagg.engines.vllm.server import serve_vllm
 
         return asyncio.run(_until_signalled(functools.partial(serve_vllm, config, role, name)))
-    from disagg.engines.reference.worker.engine import Engine
+    from disagg.engines.reference.worker.engine import ReferenceEngine
     from disagg.engines.reference.worker.server import serve_worker
 
-    return asyncio.run(_until_signalled(functools.partial(serve_worker, Engine(config, role), role, name)))
+    return asyncio.run(_until_signalled(functools.partial(serve_worker, ReferenceEngine(config, role), role, name)))
 
 
 def run_gateway(config: Config, launched: bool) -> None:

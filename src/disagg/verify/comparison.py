@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from disagg.contract.layout import Layout
-from disagg.engines.reference.model.baseline import Reference, tolerance
+from disagg.engines.reference.model.baseline import BaselineSequence, tolerance
 from disagg.engines.reference.model.loading import Model
 from disagg.v1 import worker_pb2 as pb
 
@@ -25,7 +25,7 @@ def compare(
     model: Model, layout: Layout, chunk: int, prompt: Sequence[int], audit: pb.Audit | None, tokens: Sequence[pb.Token]
 ) -> ReferenceComparison:
     """The reference is split at the same chunk ends and cut, and is fed the tokens that were generated."""
-    reference, cut = Reference(model), len(prompt) - 1
+    reference, cut = BaselineSequence(model), len(prompt) - 1
     for start in range(0, cut, chunk):
         reference.feed(prompt[start : min(cut, start + chunk)])
     bytes_equal, cache_error, close = None, None, True

@@ -12,7 +12,7 @@ import torch
 from disagg.config.schema import Config, ModelConfig
 from disagg.engines.checkpoint import Checkpoint, digest
 from disagg.engines.reference.model.loading import Model
-from disagg.engines.reference.worker.engine import Engine
+from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.errors import SettingError
 
 FIRST = "model-00001-of-00002.safetensors"
@@ -120,7 +120,9 @@ def test_a_cache_that_cannot_be_written_or_is_damaged_stops_nothing(sharded, cac
 
 
 def test_named_weights_are_not_read_for_a_digest(llama, readings):
-    engine = Engine(Config(model={"name": str(llama), "weights": "v7"}, prefill={"cache_size": "1MiB"}), "prefill")
+    engine = ReferenceEngine(
+        Config(model={"name": str(llama), "weights": "v7"}, prefill={"cache_size": "1MiB"}), "prefill"
+    )
     engine.close()
     assert (engine.layout.weights, readings) == ("v7", [])
 

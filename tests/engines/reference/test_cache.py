@@ -5,11 +5,11 @@ from support.pools import attention, layout
 
 from disagg import ConfigError, ContractError, Group, Slice, TensorSpec, Violation
 from disagg.config.schema import PoolConfig
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.pin import BlockPin
 from disagg.engines.reference.cache.sizing import length_limit, size_layout
 from disagg.engines.reference.cache.storage import Storage
-from disagg.engines.reference.cache.table import Table
 
 STATE = Group("state", [2], [TensorSpec("state", "float32", {"k": 4})], 2, kind="state")
 HYBRID = layout(attention(blocks=6, dtype="float32"), STATE)
@@ -17,7 +17,7 @@ TOKENS = list(range(40))
 
 
 def pinned(cut=20):
-    cache, table = PagedCache(HYBRID, 8, Storage(HYBRID), prefixes=False), Table()
+    cache, table = PagedCache(HYBRID, 8, Storage(HYBRID), prefixes=False), BlockTable()
     assert cache.claim(table, 0, 24)
     return cache, table, BlockPin(cache, Slice.of(HYBRID, TOKENS, table.blocks, cut=cut), table.root, TOKENS)
 
@@ -61,7 +61,7 @@ def test_a_pin_notices_state_that_has_moved_past_the_cut():
 
 
 def test_a_claim_takes_everything_or_nothing():
-    cache, tables = PagedCache(HYBRID, 8, Storage(HYBRID)), [Table() for _ in range(3)]
+    cache, tables = PagedCache(HYBRID, 8, Storage(HYBRID)), [BlockTable() for _ in range(3)]
     assert [cache.claim(table, 0, stop) for table, stop in zip(tables, (32, 24, 8), strict=True)] == [True, False, True]
     assert not cache.claim(tables[1], 0, 8), "a block is free, but no slot"
     assert [len(table.held("full")) for table in tables] == [4, 0, 1]
@@ -75,7 +75,7 @@ def test_a_pool_fits_its_size_and_holds_a_sequence_of_its_limit(size, chunk):
     pool = PoolConfig(cache_size=size, block_size=8, chunk_tokens=chunk, max_requests=2)
     sized = size_layout(layout(attention(), attention("window", [3], window=20), STATE), pool, "prefill")
     assert sum(group.blocks * sized.block_bytes(group) for group in sized.groups) <= size
-    cache, table, cut = PagedCache(sized, 8, Storage(sized)), Table(), length_limit(sized, pool, 300)
+    cache, table, cut = PagedCache(sized, 8, Storage(sized)), BlockTable(), length_limit(sized, pool, 300)
     assert cache.claim(table, cut, cut)
     for start in range(0, cut, chunk):
         assert cache.claim(table, start, min(cut, start + chunk))

@@ -7,8 +7,8 @@ import pytest
 from support.pools import attention, layout, recurrent
 
 from disagg.config.schema import DecodeConfig
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler
 
 SIZE = 4
@@ -51,7 +51,7 @@ class World:
                 assert cells[ids[token // SIZE]][token % SIZE] == (table.root, tokens[: token + 1])
 
     def add(self, tokens, remote=False, salt="", new=1):
-        self.scheduler.add(request := Request(list(tokens), Table(salt), remote, len(tokens) + new))
+        self.scheduler.add(request := Request(list(tokens), BlockTable(salt), remote, len(tokens) + new))
         return request
 
     def land(self, request, succeeds=True):

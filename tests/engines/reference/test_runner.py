@@ -11,9 +11,9 @@ from support.oracle import generate, prompt_of
 from disagg import ConfigError
 from disagg.config.schema import ModelConfig, PoolConfig
 from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.storage import Storage
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.model.baseline import check_paging
 from disagg.engines.reference.model.loading import Model
 from disagg.engines.reference.model.probe import plan_cache
@@ -67,7 +67,7 @@ def assert_paged_as_generate(folder, original=None):
     cache = PagedCache(storage.layout, 8, storage)
     runner, prompts = Runner(Model.load(source), storage), [prompt_of(length) for length in (1, 16, 39, 70)]
     expected = [generate(original or folder, prompt, 12) for prompt in prompts]
-    sequences = [(Table(), list(prompt)) for prompt in prompts]
+    sequences = [(BlockTable(), list(prompt)) for prompt in prompts]
 
     def step(rows, length):
         assert all(cache.claim(table, table.computed, table.computed + length) for table, _ in rows)

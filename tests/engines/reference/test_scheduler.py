@@ -3,9 +3,9 @@ from hypothesis import strategies as st
 from support.pools import attention, layout
 
 from disagg.config.schema import DecodeConfig
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.storage import Storage
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler
 
 
@@ -13,7 +13,7 @@ def scheduler_of(blocks, *prompts, **config):
     storage = Storage(layout(attention(blocks=blocks, block_size=4)))
     cache = PagedCache(storage.layout, 4, storage, prefixes=False)
     scheduler = Scheduler(cache, DecodeConfig(**{"chunk_tokens": 5} | config))
-    scheduler.requests += [Request([0] * length, Table(), remote, 32) for length, remote in prompts]
+    scheduler.requests += [Request([0] * length, BlockTable(), remote, 32) for length, remote in prompts]
     return cache, scheduler, list(scheduler.requests)
 
 

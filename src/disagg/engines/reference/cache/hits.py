@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from disagg.contract.layout import Group
 from disagg.contract.reachable import HitRule, longest_hit
-from disagg.engines.reference.cache.blocks import Blocks
+from disagg.engines.reference.cache.block_pool import BlockPool
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,10 @@ class Hit:
     junction: int = 0  # how far the full-attention groups alone match: where this prompt leaves an earlier one
 
 
-class Finder:
+class HitFinder:
     """`hashes` are those of the request's whole blocks, as far as a hit may go."""
 
-    def __init__(self, pools: Mapping[str, Blocks], hashes: Sequence[bytes], block_size: int) -> None:
+    def __init__(self, pools: Mapping[str, BlockPool], hashes: Sequence[bytes], block_size: int) -> None:
         self._pools, self._hashes, self._size = pools, hashes, block_size
 
     def to_compute(self, groups: Sequence[Group]) -> Hit:

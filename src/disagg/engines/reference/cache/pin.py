@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from disagg.contract.slices import Slice
 from disagg.contract.tokens import block_hashes
-from disagg.engines.reference.cache.blocks import Stamp
+from disagg.engines.reference.cache.block_pool import Stamp
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.errors import ContractError, Violation
 

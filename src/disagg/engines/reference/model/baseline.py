@@ -9,9 +9,9 @@ import torch
 
 from disagg.contract.layout import Layout
 from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.storage import Storage, on_device
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.model.loading import Model, refusing
 from disagg.engines.reference.model.probe import CachePlan, layer_tensors
 from disagg.engines.reference.model.runner import Row, Runner
@@ -22,7 +22,7 @@ def tolerance(dtype: torch.dtype, values: torch.Tensor) -> float:
     return 1e-3 if dtype == torch.float32 else 16 * torch.finfo(dtype).eps * max(1.0, float(values.abs().max()))
 
 
-class Reference:
+class BaselineSequence:
     """One sequence."""
 
     def __init__(self, model: Model) -> None:
@@ -63,7 +63,7 @@ def check_paging(checkpoint: Checkpoint, model: Model, plan: CachePlan, rank: in
     if plan.replay_group:
         storage.enable_replay(plan.replay_group, 2, plan.drafts)
     cache, runner = PagedCache(layout, plan.block_size, storage, prefixes=False), Runner(model, storage)
-    tables = [Table() for _ in prompts]
+    tables = [BlockTable() for _ in prompts]
     with refusing(checkpoint, "has a cache type that is not supported: it cannot run on a paged pool"):
         for table, prompt in zip(tables, prompts, strict=True):
             for start, stop in itertools.pairwise(sorted({0, 2, len(prompt) - 2, len(prompt) - 1})):
@@ -73,6 +73,6 @@ def check_paging(checkpoint: Checkpoint, model: Model, plan: CachePlan, rank: in
                 cache.advance(table, prompt, stop)
         rows = [Row(table.blocks, table.computed, prompt[-1:]) for table, prompt in zip(tables, prompts, strict=True)]
         paged = runner.step(rows, bool(plan.drafts))[:, 0]
-        plain = torch.stack([Reference(model).feed(prompt) for prompt in prompts])
+        plain = torch.stack([BaselineSequence(model).feed(prompt) for prompt in prompts])
         if not (error := float((paged - plain).abs().max())) <= 10 * tolerance(model.dtype, plain):
             raise ValueError(f"its logits there are off by {error:.2g}")

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from disagg.engines.reference.worker.engine import Engine
-from disagg.engines.reference.worker.sampling import Choice, Sampler
-from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler, Step
+from disagg.engines.reference.worker.engine import ReferenceEngine
+from disagg.engines.reference.worker.sampling import SampledToken, Sampler
+from disagg.engines.reference.worker.scheduler import Phase, Request, ScheduledStep, Scheduler
 from disagg.errors import DisaggError
 
 
-class Output(NamedTuple):
-    choice: Choice
+class TokenOutput(NamedTuple):
+    choice: SampledToken
     finish_reason: str | None
     was_drafted: bool
 
@@ -29,9 +29,9 @@ class Generation(Request):
     is_fallback: bool = False
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     # By the time the last is put, or an error, the blocks have been freed.
-    outputs: asyncio.Queue[Output | DisaggError] = field(default_factory=asyncio.Queue)
+    outputs: asyncio.Queue[TokenOutput | DisaggError] = field(default_factory=asyncio.Queue)
 
-    def choose(self, logits: torch.Tensor, drafts: list[int]) -> list[Choice]:
+    def choose(self, logits: torch.Tensor, drafts: list[int]) -> list[SampledToken]:
         """Sample as if there were no drafts, for as long as they turn out right. So drafts never change the output."""
         choices = []
         for row, draft in zip(logits, [*drafts, None], strict=False):
@@ -42,7 +42,7 @@ class Generation(Request):
 
 
 class Batcher:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: ReferenceEngine) -> None:
         self._engine = engine
         self.scheduler = Scheduler[Generation](engine.cache, engine.config.decode)
         self._work = asyncio.Event()
@@ -84,10 +84,10 @@ class Batcher:
             generation.admitted.set()
         self._work.set()
 
-    async def _compute(self, step: Step[Generation]) -> list[list[Choice] | DisaggError]:
+    async def _compute(self, step: ScheduledStep[Generation]) -> list[list[SampledToken] | DisaggError]:
         """For each request: its next tokens, which are none if more of its prompt remains, or why it failed."""
 
-        def choose(generation: Generation, row: list[int], logits: torch.Tensor) -> list[Choice] | DisaggError:
+        def choose(generation: Generation, row: list[int], logits: torch.Tensor) -> list[SampledToken] | DisaggError:
             try:
                 return generation.choose(logits, row[generation.pending :]) if generation.pending <= len(row) else []
             except DisaggError as error:
@@ -99,11 +99,11 @@ class Batcher:
             return [type(error)(*error.args) for _ in step.requests]
         return await self._engine.compute(lambda: list(map(choose, step.requests, step.tokens, logits)))
 
-    def _deliver(self, generation: Generation, choices: list[Choice]) -> None:
+    def _deliver(self, generation: Generation, choices: list[SampledToken]) -> None:
         *accepted, last = choices
         full = len(generation.tokens) >= generation.max_length
         reason = "stop" if last.token in generation.stop_tokens else "length" if full else None
         if reason:
             self.scheduler.remove(generation)
-        for output in (*(Output(choice, None, True) for choice in accepted), Output(last, reason, False)):
+        for output in (*(TokenOutput(choice, None, True) for choice in accepted), TokenOutput(last, reason, False)):
             generation.outputs.put_nowait(output)

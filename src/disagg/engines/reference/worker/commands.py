@@ -13,7 +13,7 @@ from disagg.transfer.handoff import Receipt
 PING = -1
 
 
-class Setup(msgspec.Struct):
+class RankSetup(msgspec.Struct):
     config_json: str
     role: Role
     weights: str
@@ -25,7 +25,7 @@ class Setup(msgspec.Struct):
         return Config.model_validate_json(self.config_json)
 
 
-class Recycle(msgspec.Struct, tag=True):
+class RecycleBlocks(msgspec.Struct, tag=True):
     group: str
     blocks: list[int]
 
@@ -37,55 +37,55 @@ class CopyState(msgspec.Struct, tag=True):
     position: int
 
 
-class Advance(msgspec.Struct, tag=True):
+class AdvanceSend(msgspec.Struct, tag=True):
     send: int  # the number of its call
     computed: int
 
 
-class Cancel(msgspec.Struct, tag=True):
+class CancelHandoff(msgspec.Struct, tag=True):
     handoff: int
     reason: str
 
 
-class Step(msgspec.Struct, tag=True):
+class RunStep(msgspec.Struct, tag=True):
     rows: list[Row]
     drafted: bool
 
 
-class Send(msgspec.Struct, tag=True):
+class StartSend(msgspec.Struct, tag=True):
     ticket: Ticket
     piece: Slice
     computed: int
 
 
-class Receive(msgspec.Struct, tag=True):
+class StartReceive(msgspec.Struct, tag=True):
     ticket: Ticket
     piece: Slice
     sources: list[str]
 
 
-class Read(msgspec.Struct, tag=True):
+class ReadValues(msgspec.Struct, tag=True):
     blocks: dict[str, list[int]]
     start: int
     stop: int
 
 
-class Load(msgspec.Struct, tag=True):
+class LoadFromStore(msgspec.Struct, tag=True):
     hashes: list[bytes]
     blocks: dict[str, dict[int, int]]  # by group and ordinal
 
 
-class Save(msgspec.Struct, tag=True):
+class SaveToStore(msgspec.Struct, tag=True):
     hashes: list[bytes]
     blocks: dict[str, dict[int, int]]
     touched: dict[str, int]  # how many of a group's first blocks to mark as used
 
 
-Order = Recycle | CopyState | Advance | Cancel  # carried out at once, in turn, with no answer
-Call = Step | Send | Receive | Read | Load | Save
+Order = RecycleBlocks | CopyState | AdvanceSend | CancelHandoff  # carried out at once, in turn, with no answer
+Call = RunStep | StartSend | StartReceive | ReadValues | LoadFromStore | SaveToStore
 
 
-class Answer(msgspec.Struct):
+class RankReply(msgspec.Struct):
     """To the call with this number. Number 0 says that the rank is ready, and PING that it is still alive."""
 
     number: int

@@ -11,13 +11,13 @@ import grpc
 
 from disagg.contract.slices import Slice
 from disagg.engines.membership import LISTED_HANDOFFS
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.storage import digest
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.batching import Batcher, Generation
-from disagg.engines.reference.worker.engine import Engine, fence
-from disagg.engines.reference.worker.ranks import Joint
-from disagg.engines.reference.worker.sampling import Choice, Sampler
+from disagg.engines.reference.worker.engine import ReferenceEngine, fence
+from disagg.engines.reference.worker.ranks import MultiRankHandoff
+from disagg.engines.reference.worker.sampling import SampledToken, Sampler
 from disagg.errors import (
     ContractError,
     DisaggError,
@@ -45,7 +45,7 @@ class _RetryError(Exception):
 
 
 class DecodeService(service.DecodeServicer):
-    def __init__(self, engine: Engine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
+    def __init__(self, engine: ReferenceEngine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
         self._engine, self._peer, self._changed = engine, peer, changed
         self._transfer = engine.config.transfer
         self._batcher = Batcher(engine)
@@ -124,7 +124,7 @@ class DecodeService(service.DecodeServicer):
         seed = sampling.seed if sampling.HasField("seed") else None
         return Generation(
             tokens,
-            Table(request.cache_salt),
+            BlockTable(request.cache_salt),
             remote,
             sampler=Sampler(
                 sampling.temperature,
@@ -144,7 +144,7 @@ class DecodeService(service.DecodeServicer):
         report.handoff_id, report.prefill_worker = ticket.handoff_id, prefill.id
         engine, table, skip = self._engine, generation.table, generation.table.reused
         piece = Slice.of(engine.layout, request.tokens, table.blocks, cut=ticket.cut, skip=skip, salt=table.salt)
-        receive = Joint(engine.ranks, commands.Receive(ticket, piece, list(prefill.transfer_addresses)))
+        receive = MultiRankHandoff(engine.ranks, commands.StartReceive(ticket, piece, list(prefill.transfer_addresses)))
         call = asyncio.create_task(self._call_prefill(request, skip))
         try:
             try:
@@ -194,7 +194,7 @@ class DecodeService(service.DecodeServicer):
         self._fallbacks += 1
 
 
-async def _commit(receive: Joint, call: "asyncio.Task[pb.PrefillReply]") -> Receipt:
+async def _commit(receive: MultiRankHandoff, call: "asyncio.Task[pb.PrefillReply]") -> Receipt:
     """Wait for the commit, or for either side to fail. However this ends, nothing is writing the blocks afterwards."""
     landing = asyncio.ensure_future(receive)
     try:
@@ -221,7 +221,7 @@ def _count(report: pb.Report, generation: Generation) -> None:
     report.draft_tokens, report.preemptions = generation.drafted, generation.preemptions
 
 
-def _encode_token(choice: Choice, reason: str | None, report: pb.Report, audit: bool) -> pb.Token:
+def _encode_token(choice: SampledToken, reason: str | None, report: pb.Report, audit: bool) -> pb.Token:
     return pb.Token(
         id=choice.token,
         logprob=choice.logprob,

@@ -10,13 +10,13 @@ import torch
 
 from disagg.config.schema import Config, Role
 from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.storage import join_ranks
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.model.probe import plan_cache
 from disagg.engines.reference.model.runner import Row
 from disagg.engines.reference.worker import commands
-from disagg.engines.reference.worker.ranks import Joint, Ranks
+from disagg.engines.reference.worker.ranks import MultiRankHandoff, Ranks
 from disagg.errors import DisaggError, HandoffError, PeerLostError, RequestError
 from disagg.v1 import coordinator_pb2 as pb
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Engine:
+class ReferenceEngine:
     """The cache belongs to the event loop's thread. The model runs on one other, a step at a time."""
 
     def __init__(self, config: Config, role: Role) -> None:
@@ -43,10 +43,12 @@ class Engine:
         """Run `work` on the model's thread."""
         return await uninterrupted(asyncio.wrap_future(self.ranks.own.thread.submit(work)))
 
-    async def step(self, tables: Sequence[Table], tokens: Sequence[list[int]], drafted: bool = False) -> torch.Tensor:
+    async def step(
+        self, tables: Sequence[BlockTable], tokens: Sequence[list[int]], drafted: bool = False
+    ) -> torch.Tensor:
         """`Runner.step` on every rank. A cancel takes effect only after it, since it writes blocks."""
         rows = [Row(table.blocks, table.computed, ids) for table, ids in zip(tables, tokens, strict=True)]
-        results = await self._outcomes(commands.Step(rows, drafted))
+        results = await self._outcomes(commands.RunStep(rows, drafted))
         if errors := [result for result in results if isinstance(result, BaseException)]:
             log.error("a step failed", exc_info=(error := errors[0]))
             if lost := next((other for other in errors if isinstance(other, PeerLostError)), None):
@@ -54,9 +56,9 @@ class Engine:
             raise DisaggError(f"the model failed: {type(error).__name__}: {error}") from error
         return torch.as_tensor(results[0])
 
-    async def read(self, table: Table, start: int, stop: int) -> dict[str, torch.Tensor]:
+    async def read(self, table: BlockTable, start: int, stop: int) -> dict[str, torch.Tensor]:
         """`Storage.read`, with every rank's heads."""
-        return join_ranks(self.layout, await self.call(commands.Read(table.blocks, start, stop)))
+        return join_ranks(self.layout, await self.call(commands.ReadValues(table.blocks, start, stop)))
 
     async def call(self, call: commands.Call) -> list[Any]:
         """Every rank's answer. Neither an error nor a cancel is raised until all have finished."""
@@ -112,7 +114,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return future.result()
 
 
-async def fence(handoff: Joint) -> None:
+async def fence(handoff: MultiRankHandoff) -> None:
     """Cancel `handoff` if it is still going, and return only when its blocks may be freed."""
     handoff.cancel()
     with contextlib.suppress(HandoffError):

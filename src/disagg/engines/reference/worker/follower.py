@@ -17,7 +17,7 @@ from disagg.engines.checkpoint import Checkpoint
 from disagg.engines.reference.cache.storage import as_bytes
 from disagg.engines.reference.model.probe import plan_cache
 from disagg.engines.reference.worker import commands
-from disagg.engines.reference.worker.commands import Answer, Setup
+from disagg.engines.reference.worker.commands import RankReply, RankSetup
 from disagg.engines.reference.worker.rank import Rank
 from disagg.errors import DisaggError, PeerLostError, SettingError
 from disagg.net import wire
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 class Follower:
     """The leader's end. `ready` gives the rank's transfer address, and `gone` the error that its exit amounts to."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RankSetup) -> None:
         self._rank, self._stall_timeout = setup.rank, setup.config.transfer.stall_timeout
         self._process, ours = spawn("disagg", "rank")
         self._pipe, self._lock = Connection(ours.detach()), threading.Lock()
@@ -68,7 +68,7 @@ class Follower:
         fate = ""
         with contextlib.suppress(EOFError, OSError):
             while self._pipe.poll(self._stall_timeout if self.ready.done() else None):
-                answer: Answer = commands.decode(self._pipe.recv_bytes(), Answer)
+                answer: RankReply = commands.decode(self._pipe.recv_bytes(), RankReply)
                 if answer.number == commands.PING:
                     continue
                 future = self._calls.pop(answer.number)
@@ -91,9 +91,9 @@ class Follower:
 def follow() -> None:
     """The rank's end, on standard input."""
     pipe, lock = Connection(os.dup(0)), threading.Lock()
-    setup: Setup = commands.decode(pipe.recv_bytes(), Setup)
+    setup: RankSetup = commands.decode(pipe.recv_bytes(), RankSetup)
 
-    def write(answer: Answer) -> None:
+    def write(answer: RankReply) -> None:
         with lock, contextlib.suppress(OSError):
             pipe.send_bytes(commands.encode(answer))
 
@@ -106,7 +106,7 @@ def follow() -> None:
             os._exit(1)
 
     config, ready = setup.config, Future[str]()
-    arguments = functools.partial(write, Answer(commands.PING)), config.transfer.stall_timeout / 4
+    arguments = functools.partial(write, RankReply(commands.PING)), config.transfer.stall_timeout / 4
     threading.Thread(target=_keep_in_touch, args=arguments, name="disagg-leader", daemon=True).start()
     try:
         checkpoint = Checkpoint(config.model, weights=True, load_format="transformers")
@@ -124,7 +124,7 @@ def follow() -> None:
                 rank.obey(command)
                 continue
             result = rank.call(number, command)
-            if isinstance(command, commands.Step | commands.Load | commands.Save):
+            if isinstance(command, commands.RunStep | commands.LoadFromStore | commands.SaveToStore):
                 result.add_done_callback(fail_as_one)
             result.add_done_callback(functools.partial(reply, number))
     return None
@@ -139,23 +139,23 @@ def _keep_in_touch(ping: Callable[[], None], interval: float) -> None:
     os._exit(0)
 
 
-def _answer(number: int, future: Future[Any]) -> Answer:
+def _answer(number: int, future: Future[Any]) -> RankReply:
     if isinstance(error := future.exception(), SettingError):
-        return Answer(number, setting=(error.key, error.problem))
+        return RankReply(number, setting=(error.key, error.problem))
     if isinstance(error, DisaggError):
-        return Answer(number, failure=wire.encode_failure(error).SerializeToString())
+        return RankReply(number, failure=wire.encode_failure(error).SerializeToString())
     match result := future.result():
         case str():
-            return Answer(number, text=result)
+            return RankReply(number, text=result)
         case Receipt():
-            return Answer(number, receipt=result)
+            return RankReply(number, receipt=result)
         case dict():
             values = {k: (str(t.dtype).removeprefix("torch."), list(t.shape), as_bytes(t)) for k, t in result.items()}
-            return Answer(number, values=values)
-    return Answer(number)  # the leader has the same logits
+            return RankReply(number, values=values)
+    return RankReply(number)  # the leader has the same logits
 
 
-def _tensors(answer: Answer) -> dict[str, torch.Tensor]:
+def _tensors(answer: RankReply) -> dict[str, torch.Tensor]:
     def tensor(dtype: torch.dtype, shape: list[int], data: bytes) -> torch.Tensor:
         return (torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(shape)
 

@@ -10,13 +10,13 @@ import grpc
 
 from disagg.contract.slices import Slice, Ticket
 from disagg.engines.membership import LISTED_HANDOFFS
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.pin import BlockPin
 from disagg.engines.reference.cache.storage import digest
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker import commands
-from disagg.engines.reference.worker.engine import Engine, fence
-from disagg.engines.reference.worker.ranks import Joint
-from disagg.engines.reference.worker.stored import StoredPrefixes, Visit
+from disagg.engines.reference.worker.engine import ReferenceEngine, fence
+from disagg.engines.reference.worker.ranks import MultiRankHandoff
+from disagg.engines.reference.worker.stored import StoredPrefixes, StoreProgress
 from disagg.errors import ContractError, DisaggError, OverloadedError, PeerLostError, Violation
 from disagg.net import wire
 from disagg.v1 import coordinator_pb2
@@ -25,14 +25,14 @@ from disagg.v1 import worker_pb2_grpc as service
 
 
 class PrefillService(service.PrefillServicer):
-    def __init__(self, engine: Engine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
+    def __init__(self, engine: ReferenceEngine, peer: coordinator_pb2.Peer, changed: Callable[[], None]) -> None:
         self._engine, self._peer, self._changed = engine, peer, changed
         self._cache, self._config = engine.cache, engine.config.prefill
-        self._tickets: dict[Table, Ticket] = {}  # of every request here, queued or not
+        self._tickets: dict[BlockTable, Ticket] = {}  # of every request here, queued or not
         self._places = asyncio.Semaphore(self._config.max_requests)
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
-        self._store = StoredPrefixes(engine, shelf.client) if (shelf := engine.ranks.own.shelf) else None
+        self._store = StoredPrefixes(engine, shelf.client) if (shelf := engine.ranks.own.store) else None
 
     def attach(self, server: grpc.aio.Server) -> None:
         service.add_PrefillServicer_to_server(self, server)
@@ -52,7 +52,7 @@ class PrefillService(service.PrefillServicer):
         return load
 
     async def Prefill(self, request: pb.PrefillRequest, context: object) -> pb.PrefillReply:
-        ticket, table = wire.decode_ticket(request.ticket), Table(request.cache_salt)
+        ticket, table = wire.decode_ticket(request.ticket), BlockTable(request.cache_salt)
         self._tickets[table], arrived = ticket, time.monotonic()
         self._changed()
         try:
@@ -78,7 +78,9 @@ class PrefillService(service.PrefillServicer):
             self._freed.set()
             self._changed()
 
-    async def _hand_off(self, ticket: Ticket, table: Table, tokens: list[int]) -> tuple[float, float, Visit]:
+    async def _hand_off(
+        self, ticket: Ticket, table: BlockTable, tokens: list[int]
+    ) -> tuple[float, float, StoreProgress]:
         """When computing began and ended. However this ends, nothing is using the table's blocks afterwards."""
         send = None
         try:
@@ -86,13 +88,13 @@ class PrefillService(service.PrefillServicer):
                 await self._until(admit := lambda: self._cache.admit(table, tokens, ticket.cut, ticket.cut))
                 began, visit = (
                     time.monotonic(),
-                    await self._store.load(table, tokens, ticket.cut) if self._store else Visit(),
+                    await self._store.load(table, tokens, ticket.cut) if self._store else StoreProgress(),
                 )
                 if not table.blocks:
                     await self._until(admit)
                 piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=table.salt)
                 pin = BlockPin(self._cache, piece, table.root, tokens)
-                send = Joint(self._engine.ranks, commands.Send(ticket, piece, table.computed), pin)
+                send = MultiRankHandoff(self._engine.ranks, commands.StartSend(ticket, piece, table.computed), pin)
                 await self._compute(send, table, tokens, visit)
             computed = time.monotonic()
             await send
@@ -101,7 +103,9 @@ class PrefillService(service.PrefillServicer):
             if send is not None:
                 await fence(send)
 
-    async def _compute(self, send: Joint, table: Table, tokens: list[int], visit: Visit) -> None:
+    async def _compute(
+        self, send: MultiRankHandoff, table: BlockTable, tokens: list[int], visit: StoreProgress
+    ) -> None:
         cut, store = send.ticket.cut, self._store
         if store and table.computed == cut:  # its own cache has what the store may have lost
             await store.save(table, visit, cut, cut)

@@ -18,7 +18,7 @@ from disagg.engines.reference.model.parallel import join_group, leave_group, use
 from disagg.engines.reference.model.probe import CachePlan
 from disagg.engines.reference.model.runner import Runner
 from disagg.engines.reference.worker import commands
-from disagg.engines.reference.worker.shelf import Shelf
+from disagg.engines.reference.worker.rank_store import RankStore
 from disagg.errors import ConfigError, ContractError, SettingError, Violation
 from disagg.transfer.agent import Agent
 from disagg.transfer.control import CoordinatorControl
@@ -34,7 +34,7 @@ class _RankPin:
         self._piece, self._leader = piece, leader
         self._lost: str | None = None
 
-    def notice(self, recycled: commands.Recycle) -> None:
+    def notice(self, recycled: commands.RecycleBlocks) -> None:
         if len(common := np.intersect1d(self._piece.blocks[recycled.group], recycled.blocks)):
             self._lost = f"{recycled.group} block {common[0]}"
 
@@ -79,41 +79,41 @@ class Rank:
         self.runner = Runner(self.model, self.storage)
         self.thread = ThreadPoolExecutor(1, "disagg-model", use_device, (device,))
         has_store = role == "prefill" and config.store.backend != "none"
-        self.shelf = Shelf(config.store, self.storage, pool.block_size, rank) if has_store else None
+        self.store = RankStore(config.store, self.storage, pool.block_size, rank) if has_store else None
         self._handoffs: dict[int, Handoff] = {}  # by the number of its call
         self._pins: dict[Send, _RankPin] = {}
 
     def obey(self, order: commands.Order) -> None:
         match order:
-            case commands.Recycle(group, blocks):
+            case commands.RecycleBlocks(group, blocks):
                 for pin in list(self._pins.values()):
                     pin.notice(order)
                 self.storage.recycle(group, blocks)
             case commands.CopyState(group, source, target, position):
                 self.storage.copy_state(group, source, target, position)
-            case commands.Advance(number, computed) if isinstance(send := self._handoffs.get(number), Send):
+            case commands.AdvanceSend(number, computed) if isinstance(send := self._handoffs.get(number), Send):
                 send.advance(computed, last=computed == send.ticket.cut)
-            case commands.Cancel(number, reason) if handoff := self._handoffs.get(number):
+            case commands.CancelHandoff(number, reason) if handoff := self._handoffs.get(number):
                 handoff.cancel(reason)
 
     def call(self, number: int, call: commands.Call, pin: Pin | None = None) -> Future[Any]:
         """Its logits, its Receipt or its values. A `pin` adds the leader's check of what a send's blocks hold."""
         match call:
-            case commands.Step(rows, drafted):
+            case commands.RunStep(rows, drafted):
                 return self.thread.submit(self.runner.step, rows, drafted)
-            case commands.Send(ticket, piece, computed):
+            case commands.StartSend(ticket, piece, computed):
                 own = _RankPin(piece, pin)
                 self._pins[send := self.agent.send(ticket, piece, computed=computed, pin=own)] = own
                 send.add_done_callback(self._pins.pop)
                 return self._track(number, send)
-            case commands.Receive(ticket, piece, sources):
+            case commands.StartReceive(ticket, piece, sources):
                 return self._track(number, self.agent.receive(ticket, piece, sources))
-            case commands.Load() | commands.Save():
-                shelf = cast(Shelf, self.shelf)
+            case commands.LoadFromStore() | commands.SaveToStore():
+                shelf = cast(RankStore, self.store)
                 return self.thread.submit(
-                    lambda: shelf.load(call) if isinstance(call, commands.Load) else shelf.save(call)
+                    lambda: shelf.load(call) if isinstance(call, commands.LoadFromStore) else shelf.save(call)
                 )
-            case commands.Read(blocks, start, stop):
+            case commands.ReadValues(blocks, start, stop):
                 (values := Future[Any]()).set_result(self.storage.read(blocks, start, stop))
                 return values
 
@@ -121,8 +121,8 @@ class Rank:
         self.agent.close()
         self.thread.shutdown()
         self.storage.close()
-        if self.shelf:
-            self.shelf.client.close()
+        if self.store:
+            self.store.client.close()
         if self.storage.layout.ranks > 1:
             leave_group()
 

@@ -34,7 +34,7 @@ class Ranks:
         self._meeting = os.memfd_create("disagg-ranks")
         path, settings = f"/proc/{os.getpid()}/fd/{self._meeting}", config.model_dump_json()
         self._followers = [
-            Follower(commands.Setup(settings, role, plan.layout.weights, rank, path))
+            Follower(commands.RankSetup(settings, role, plan.layout.weights, rank, path))
             for rank in range(1, plan.layout.ranks)
         ]
         try:
@@ -46,7 +46,7 @@ class Ranks:
             raise
 
     def recycle(self, group: str, blocks: list[int]) -> None:
-        self.tell(commands.Recycle(group, blocks))
+        self.tell(commands.RecycleBlocks(group, blocks))
 
     def copy_state(self, group: str, source: int, target: int, position: int) -> None:
         self.tell(commands.CopyState(group, source, target, position))
@@ -60,7 +60,7 @@ class Ranks:
         """The call's number, and each rank's answer."""
         number = next(self._numbers)
         own = self.own.call(number, call, pin)  # first, so that a call which it refuses outright reaches no other
-        if isinstance(call, commands.Step):  # a step that fails here would leave the others waiting in a collective
+        if isinstance(call, commands.RunStep):  # a step that fails here would leave the others waiting in a collective
             own.add_done_callback(lambda step: self._dismiss() if step.exception() else None)
         return number, [own, *(follower.call(number, call) for follower in self._followers)]
 
@@ -98,10 +98,10 @@ class Ranks:
             follower.close()
 
 
-class Joint:
+class MultiRankHandoff:
     """One handoff on all ranks. It commits if all do, and is done only when none can touch the blocks any more."""
 
-    def __init__(self, ranks: Ranks, call: commands.Send | commands.Receive, pin: Pin | None = None) -> None:
+    def __init__(self, ranks: Ranks, call: commands.StartSend | commands.StartReceive, pin: Pin | None = None) -> None:
         self._ranks, self.ticket = ranks, call.ticket
         self._number, parts = ranks.ask(call, pin)
         self._error: BaseException | None = None
@@ -114,14 +114,14 @@ class Joint:
         return self._outcome.done()
 
     def advance(self, computed: int) -> None:
-        self._ranks.tell(commands.Advance(self._number, computed))
+        self._ranks.tell(commands.AdvanceSend(self._number, computed))
 
     def cancel(self, reason: str = "") -> bool:
         """True if this is what ends it."""
         if self.done() or self._error:
             return False
         self._error = HandoffCancelledError(f"handoff {self.ticket.handoff_id} was cancelled")
-        self._ranks.tell(commands.Cancel(self._number, reason))
+        self._ranks.tell(commands.CancelHandoff(self._number, reason))
         return True
 
     def __await__(self) -> Generator[Any, None, Receipt]:
@@ -130,7 +130,7 @@ class Joint:
     async def _gather(self, parts: Sequence["asyncio.Future[Receipt]"]) -> Receipt:
         await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION)
         if first := next((part.exception() for part in parts if part.done() and part.exception()), None):
-            self._ranks.tell(commands.Cancel(self._number, str(first)))
+            self._ranks.tell(commands.CancelHandoff(self._number, str(first)))
             self._error = first
             await asyncio.wait(parts)
         if errors := [error for error in (*(part.exception() for part in parts), self._error) if error]:

@@ -8,7 +8,7 @@ from disagg.errors import DisaggError
 
 
 @dataclass(frozen=True)
-class Choice:
+class SampledToken:
     token: int
     logprob: float  # the model's own, before temperature and top_p
     top: list[tuple[int, float]]
@@ -29,13 +29,15 @@ class Sampler:
         else:
             self._generator.manual_seed(seed)
 
-    def choose(self, logits: torch.Tensor) -> Choice:
+    def choose(self, logits: torch.Tensor) -> SampledToken:
         logprobs = logits.log_softmax(-1)
         if logprobs.isnan().any():
             raise DisaggError("the model's logits are not numbers, so no token can be chosen")
         token = int(logits.argmax()) if self._temperature == 0 else self._draw(logits)
         values, ids = logprobs.topk(min(self._top, len(logprobs)))
-        return Choice(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)), logits)
+        return SampledToken(
+            token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)), logits
+        )
 
     def _draw(self, logits: torch.Tensor) -> int:
         weights = ((logits - logits.max()).double() / self._temperature).softmax(-1)

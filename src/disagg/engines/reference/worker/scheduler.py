@@ -11,8 +11,8 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from disagg.config.schema import DecodeConfig
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
-from disagg.engines.reference.cache.table import Table
 from disagg.engines.reference.worker.drafter import NgramDrafter
 
 
@@ -26,7 +26,7 @@ class Phase(Enum):
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, then what has been generated
-    table: Table
+    table: BlockTable
     remote: bool  # whether a handoff is to fill its blocks when it is admitted
     max_length: int  # of the prompt and the output together
     phase: Phase = Phase.QUEUED
@@ -42,7 +42,7 @@ R = TypeVar("R", bound=Request)
 
 
 @dataclass(frozen=True)
-class Step(Generic[R]):
+class ScheduledStep(Generic[R]):
     """The next token of many requests, each followed by its drafts if `drafted`, or a chunk of one."""
 
     requests: list[R]
@@ -55,7 +55,7 @@ class Scheduler(Generic[R]):
         self._cache, self._config = cache, config
         self.requests: list[R] = []
         self.preemptions = 0
-        self._step: Step[R] | None = None
+        self._step: ScheduledStep[R] | None = None
         self._chunk_is_due = False
 
     def add(self, request: R) -> None:
@@ -98,13 +98,13 @@ class Scheduler(Generic[R]):
             if self._step is None or request not in self._step.requests:
                 self._cache.release(request.table)
 
-    def begin_step(self) -> Step[R] | None:
+    def begin_step(self) -> ScheduledStep[R] | None:
         """Decode batches and prompt chunks take turns, so that neither starves the other."""
         turns = (self._chunk, self._batch) if self._chunk_is_due else (self._batch, self._chunk)
         self._step = turns[0]() or turns[1]()
         return self._step
 
-    def end_step(self, step: Step[R], outputs: Sequence[list[int] | None]) -> None:
+    def end_step(self, step: ScheduledStep[R], outputs: Sequence[list[int] | None]) -> None:
         """Each request's new tokens, all but the last of them accepted drafts. None if it failed, which removes it."""
         self._step = None
         for request, row, new in zip(step.requests, step.tokens, outputs, strict=True):
@@ -123,23 +123,23 @@ class Scheduler(Generic[R]):
     def _most_drafts(self, request: R) -> int:
         return max(0, min(self._config.drafts, request.max_length - len(request.tokens) - 1))
 
-    def _batch(self) -> Step[R] | None:
+    def _batch(self) -> ScheduledStep[R] | None:
         self._chunk_is_due = True
         requests = [r for r in self._in(Phase.RUNNING) if r.pending == 1 and self._grow(r, len(r.tokens))]
         rows = [request.tokens[-1:] + self._drafts(request) for request in requests]
-        return Step(requests, rows, self._config.drafts > 0) if requests else None
+        return ScheduledStep(requests, rows, self._config.drafts > 0) if requests else None
 
     def _drafts(self, request: R) -> list[int]:
         drafts = request.drafter.propose(request.tokens, self._most_drafts(request)) if request.drafter else []
         length = len(request.tokens)
         return drafts if drafts and self._cache.claim(request.table, length - 1, length + len(drafts)) else []
 
-    def _chunk(self) -> Step[R] | None:
+    def _chunk(self) -> ScheduledStep[R] | None:
         self._chunk_is_due = False
         for request in (request for request in self._in(Phase.RUNNING) if request.pending > 1):
             stop = self._cache.chunk_end(request.table, len(request.tokens), self._config.chunk_tokens)
             if self._grow(request, stop):
-                return Step([request], [request.tokens[request.table.computed : stop]])
+                return ScheduledStep([request], [request.tokens[request.table.computed : stop]])
         return None
 
     def _grow(self, request: R, stop: int) -> bool:

@@ -8,8 +8,8 @@ import secrets
 from disagg.config.schema import Role
 from disagg.engines.membership import Membership, describe_worker
 from disagg.engines.reference.worker.decode import DecodeService
-from disagg.engines.reference.worker.engine import Engine
-from disagg.engines.reference.worker.journal import Journal
+from disagg.engines.reference.worker.engine import ReferenceEngine
+from disagg.engines.reference.worker.kv_events import KvEventRecorder
 from disagg.engines.reference.worker.prefill import PrefillService
 from disagg.index.publisher import Publisher, describe_events, secret_for
 from disagg.net import rpc
@@ -19,7 +19,9 @@ from disagg.v1 import worker_pb2_grpc
 log = logging.getLogger(__name__)
 
 
-async def serve_worker(engine: Engine, role: Role, name: str | None = None, leave: asyncio.Event | None = None) -> None:
+async def serve_worker(
+    engine: ReferenceEngine, role: Role, name: str | None = None, leave: asyncio.Event | None = None
+) -> None:
     """Takes `engine` over, and closes it at the end. It drains once `leave` is set."""
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(asyncio.to_thread, engine.close)
@@ -29,7 +31,7 @@ async def serve_worker(engine: Engine, role: Role, name: str | None = None, leav
 
 
 async def _serve(
-    engine: Engine, publisher: Publisher, role: Role, name: str | None, leave: asyncio.Event | None
+    engine: ReferenceEngine, publisher: Publisher, role: Role, name: str | None, leave: asyncio.Event | None
 ) -> None:
     config, pool, network = engine.config, engine.config.pool(role), rpc.Network.of(engine.config)
     server, incarnation = network.async_server(), secrets.token_hex(8)
@@ -41,7 +43,7 @@ async def _serve(
     )
     worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint, pool.capacity)
     worker.events.CopyFrom(describe_events(publisher.endpoints, pool.block_size))
-    engine.cache.watcher = Journal(engine.layout, pool.block_size, publisher.publish)
+    engine.cache.listener = KvEventRecorder(engine.layout, pool.block_size, publisher.publish)
     membership: Membership = Membership(worker, config.coordinator.address, network, lambda: service.load())
     service = (PrefillService if role == "prefill" else DecodeService)(engine, peer, membership.changed)
     service.attach(server)

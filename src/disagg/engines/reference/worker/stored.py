@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from disagg.contract.reachable import HitRule
-from disagg.engines.reference.cache.table import Table
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.worker import commands
-from disagg.engines.reference.worker.engine import Engine, uninterrupted
+from disagg.engines.reference.worker.engine import ReferenceEngine, uninterrupted
 from disagg.store.client import Client
 from disagg.store.keys import names_of
 from disagg.store.lane import MissError
@@ -16,7 +16,7 @@ from disagg.store.lookup import look_up
 
 
 @dataclass
-class Visit:
+class StoreProgress:
     """One request's dealings with the store."""
 
     loaded: int = 0  # tokens, as is the next
@@ -25,7 +25,7 @@ class Visit:
 
 
 class StoredPrefixes:
-    def __init__(self, engine: Engine, client: Client) -> None:
+    def __init__(self, engine: ReferenceEngine, client: Client) -> None:
         self._engine, self._cache, self._client = engine, engine.cache, client
         self._size, self._retention, layout = engine.cache.block_size, engine.config.store.retention, engine.layout
         self._reaches = {group.name: HitRule.of(group, self._size) for group in layout.groups}
@@ -41,24 +41,26 @@ class StoredPrefixes:
         state = {"is_up": int(self._client.is_up), "is_writable": int(self._client.is_writable)}
         return {**self._counts, **self._client.counts, **state}
 
-    async def load(self, table: Table, tokens: Sequence[int], cut: int) -> Visit:
+    async def load(self, table: BlockTable, tokens: Sequence[int], cut: int) -> StoreProgress:
         """Take an admitted table as far as the store can. After a miss it may have been released."""
-        start, visit = table.computed, Visit()
+        start, visit = table.computed, StoreProgress()
         try:
             asking = asyncio.to_thread(look_up, self._groups, table.hashes, cut, self._client.exists, start)
             length, visit.saved = await uninterrupted(asking)
-            table.marks += (visit.saved,) * any(reach.tail_blocks is None for reach in self._reaches.values())
+            table.checkpoint_positions += (visit.saved,) * any(
+                reach.tail_blocks is None for reach in self._reaches.values()
+            )
             if length and self._cache.claim(table, length, length):
                 first = start // self._size
                 wanted = {name: [i for i in reach.used(length) if i >= first] for name, reach in self._reaches.items()}
-                call = commands.Load(table.hashes[: length // self._size], self._blocks(table, wanted))
+                call = commands.LoadFromStore(table.hashes[: length // self._size], self._blocks(table, wanted))
                 if misses := list(filter(None, await self._engine.call(call))):
                     self._cache.release(table)
                     raise MissError(misses[0])
                 self._cache.advance(table, tokens, length)
                 table.reused, visit.loaded = length, length - start
         except MissError as miss:
-            visit = Visit(miss=str(miss))
+            visit = StoreProgress(miss=str(miss))
         self._counts[f"miss_{visit.miss}" if visit.miss else "hit" if visit.loaded else "no_hit"] += 1
         return visit
 
@@ -67,7 +69,7 @@ class StoredPrefixes:
         has_state = any(reach.is_state for reach in self._reaches.values())
         return min(stop, (start // every + 1) * every) if has_state and (every := self._retention) else stop
 
-    async def save(self, table: Table, visit: Visit, stop: int, cut: int) -> None:
+    async def save(self, table: BlockTable, visit: StoreProgress, stop: int, cut: int) -> None:
         """The table's blocks hold `stop` tokens, and it has not yet let go of those behind the window."""
         size, end, wanted = self._size, stop // self._size, dict[str, Sequence[int]]()
         for name, reach in self._reaches.items():
@@ -86,10 +88,10 @@ class StoredPrefixes:
             )
         if any(wanted.values()):
             touched = {name: end for name, reach in self._reaches.items() if reach.tail_blocks is None and stop == cut}
-            await self._engine.call(commands.Save(table.hashes[:end], self._blocks(table, wanted), touched))
+            await self._engine.call(commands.SaveToStore(table.hashes[:end], self._blocks(table, wanted), touched))
         visit.saved = max(visit.saved, end * size)
 
-    def _blocks(self, table: Table, ordinals: Mapping[str, Iterable[int]]) -> dict[str, dict[int, int]]:
+    def _blocks(self, table: BlockTable, ordinals: Mapping[str, Iterable[int]]) -> dict[str, dict[int, int]]:
         return {
             name: {i: table.blocks[name][0 if self._reaches[name].is_state else i] for i in wanted}
             for name, wanted in ordinals.items()

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from disagg.contract.tokens import block_hashes, chain_hash, root_hash
-from disagg.engines.reference.cache.blocks import Stamp
+from disagg.engines.reference.cache.block_pool import Stamp
 
 NO_BLOCK = -1
 
 
 @dataclass(eq=False)
-class Table:
+class BlockTable:
     """Its blocks, by group and ordinal. A state group's only entry is the slot."""
 
     salt: str = ""
@@ -18,7 +18,7 @@ class Table:
     computed: int = 0
     reused: int = 0  # tokens found in the prefix cache
     received: int = 0  # the cut of the handoff that filled it
-    marks: tuple[int, ...] = (0,)  # where its prompt's state is worth a checkpoint
+    checkpoint_positions: tuple[int, ...] = (0,)  # where its prompt's state is worth a checkpoint
     hashes: list[bytes] = field(default_factory=list)  # chained, for whole blocks; they outlast the blocks
 
     @property

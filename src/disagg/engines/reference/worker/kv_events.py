@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from disagg.contract.layout import Group, Layout
-from disagg.engines.reference.cache.table import Table
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.index.events import BlockRemoved, BlockStored, Event, StoredMap
 
 _ALWAYS = ("parent_block_hash", "lora_id", "lora_name")
 
 
-class Journal:
+class KvEventRecorder:
     """What happens within one turn of the event loop is published as one batch."""
 
     def __init__(self, layout: Layout, block_size: int, publish: Callable[[bytes], None]) -> None:
@@ -25,7 +25,7 @@ class Journal:
             if group.is_state or group.window:
                 self._add(self._event(number, group, [], None, []))
 
-    def stored(self, group: str, table: Table, tokens: Sequence[int], ordinals: range) -> None:
+    def stored(self, group: str, table: BlockTable, tokens: Sequence[int], ordinals: range) -> None:
         parent = _short(table.hashes[ordinals.start - 1]) if ordinals.start else None
         hashes = [_short(table.hashes[ordinal]) for ordinal in ordinals]
         event = self._event(

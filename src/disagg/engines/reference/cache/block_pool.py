@@ -15,7 +15,7 @@ class Stamp(NamedTuple):
     content: bytes
 
 
-class Blocks:
+class BlockPool:
     """A published block is final, and may have many holders. With none it stays cached until its room is needed."""
 
     def __init__(self, count: int, on_evict: Callable[[bytes], None] = lambda _: None) -> None:

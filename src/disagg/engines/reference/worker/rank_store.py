@@ -2,13 +2,13 @@
 
 from disagg.config.schema import StoreConfig
 from disagg.engines.reference.cache.storage import Storage
-from disagg.engines.reference.worker.commands import Load, Save
+from disagg.engines.reference.worker.commands import LoadFromStore, SaveToStore
 from disagg.store.client import Client
 from disagg.store.keys import names_of, sharers
 from disagg.store.lane import MissError
 
 
-class Shelf:
+class RankStore:
     def __init__(self, config: StoreConfig, storage: Storage, block_size: int, rank: int) -> None:
         self.client, self._storage, self._rank, layout = Client(config), storage, rank, storage.layout
         self._names = dict(
@@ -17,7 +17,7 @@ class Shelf:
         self._sizes = {group.name: layout.block_bytes(group, rank) for group in layout.groups}
         self._sharers = {group.name: sharers(layout, group, rank) for group in layout.groups}
 
-    def load(self, call: Load) -> str:
+    def load(self, call: LoadFromStore) -> str:
         """Why it missed, if it did. The blocks may then hold anything."""
         places = self._places(call.blocks, call.hashes)
         try:
@@ -28,7 +28,7 @@ class Shelf:
             return str(miss)
         return ""
 
-    def save(self, call: Save) -> None:
+    def save(self, call: SaveToStore) -> None:
         """It copies the blocks, so they may change as soon as it returns."""
         ours = {
             group: {
