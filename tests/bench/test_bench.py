@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.commands import run
 
-from disagg.bench.workload import Side, Workload
+from disagg.bench.workload import BenchPool, Workload
 
 
 @pytest.mark.soak
@@ -30,7 +30,7 @@ def test_every_contender_moves_every_piece_exactly(tmp_path):
 
 
 def test_the_check_notices_one_wrong_bit_a_missing_piece_and_a_stray_write():
-    source, side = (Side(Workload.of_shape("tiny"), source=is_source) for is_source in (True, False))
+    source, side = (BenchPool(Workload.of_shape("tiny"), source=is_source) for is_source in (True, False))
     mine, theirs = side.views["full", "kv"], source.views["full", "kv"]
     (block,), (origin,) = side.listed["full"], source.listed["full"]
     assert not side.take(source)

@@ -10,7 +10,7 @@ import pytest
 from support.commands import run, started
 
 from disagg import ConfigError, DisaggError, TransferConfig
-from disagg.cli.rewrite import rewrite, why_fixed
+from disagg.bench.rewrite import rewrite, why_fixed
 from disagg.cli.tune import search
 from disagg.config.loading import load_config
 

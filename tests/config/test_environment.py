@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from support.commands import run
 
 from disagg import ConfigError, SecurityConfig
-from disagg.cli.tune import rewrite
+from disagg.bench.rewrite import rewrite
 from disagg.config.loading import Loaded, load_config
 from disagg.config.schema import Config
 from disagg.engines.vllm.protocol import Settings

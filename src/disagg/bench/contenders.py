@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from disagg.bench.workload import Side
+from disagg.bench.workload import BenchPool
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.contract.slices import Slice, Ticket
 from disagg.transfer.agent import Agent
@@ -33,7 +33,7 @@ class Contender(Protocol):
 class Disagg:
     """The whole handoff, through the public API: slicing, planning, validation, the seal and the commit."""
 
-    def __init__(self, side: Side, source: bool, swap: Swap, config: TransferConfig, **where: Any) -> None:
+    def __init__(self, side: BenchPool, source: bool, swap: Swap, config: TransferConfig, **where: Any) -> None:
         self._side, self._is_source, self._count = side, source, 0
         security = SecurityConfig(**where.pop("security", {}))
         self._agent = Agent(Pool(side.workload.layout, side.tensors()), config, security=security, **where)
@@ -54,7 +54,7 @@ class Disagg:
 class Memcpy:
     """Within the destination's process, from its own copy of the source's pool."""
 
-    def __init__(self, side: Side, original: Side | None) -> None:
+    def __init__(self, side: BenchPool, original: BenchPool | None) -> None:
         self._pieces = None
         if original:
             mine, theirs = side.catalog[side.chosen], original.catalog[original.chosen]
@@ -74,7 +74,7 @@ class Memcpy:
 class RawSocket:
     """One TCP connection, with vectored reads and writes straight between the pools."""
 
-    def __init__(self, side: Side, source: bool, swap: Swap) -> None:
+    def __init__(self, side: BenchPool, source: bool, swap: Swap) -> None:
         self._side, self._is_source = side, source
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = swap(listener.getsockname()[1])

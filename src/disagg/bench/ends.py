@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from disagg.bench.contenders import Contender, Disagg, Json, Memcpy, RawSocket
-from disagg.bench.nixl_peer import Nixl
-from disagg.bench.workload import Side, Workload
+from disagg.bench.nixl import Nixl
+from disagg.bench.workload import BenchPool, Workload
 from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError
 from disagg.net import wire
@@ -48,7 +48,7 @@ def encode_workload(workload: Workload) -> Json:
     return {**vars(workload), "layout": wire.encode_layout(workload.layout).SerializeToString().hex()}
 
 
-class End:
+class BenchProcess:
     """`where` has the Agent's address, and the like."""
 
     def __init__(self, line: Line, source: bool, transfer: TransferConfig, **where: Any) -> None:
@@ -77,8 +77,8 @@ class End:
             os.sched_setaffinity(0, {core})  # threads started from here on inherit it
         workload["layout"] = wire.decode_layout(Layout.FromString(bytes.fromhex(workload["layout"])))
         described = Workload(**workload)
-        self._side = Side(described, source=self._is_source)
-        self._original = None if self._is_source else Side(described, source=True)
+        self._side = BenchPool(described, source=self._is_source)
+        self._original = None if self._is_source else BenchPool(described, source=True)
         pieces = self._side.catalog[self._side.chosen]
         return {"pieces": len(pieces), "bytes": int(pieces[:, 1].sum())}
 

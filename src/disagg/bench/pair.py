@@ -16,7 +16,7 @@ from disagg.net.children import spawn
 _LEAD_SECONDS = 0.002  # from naming a start to the start
 
 
-class Pair:
+class ProcessPair:
     """Each end has a core of its own, if there are two. With a `remote` line, the source is on another machine."""
 
     def __init__(

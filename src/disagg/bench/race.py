@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from disagg.bench import nixl_peer
+from disagg.bench import nixl
 from disagg.bench.contenders import Json
-from disagg.bench.pair import Pair
+from disagg.bench.pair import ProcessPair
 from disagg.bench.workload import Workload
 from disagg.config.schema import TransferConfig
 from disagg.transport.fabric import UCX_SETTINGS
@@ -18,8 +18,8 @@ _SMALL_BYTES, _SMALL_TURN = 16 * 2**20, 10  # so little moves that a turn has se
 
 
 @dataclass
-class Entry:
-    pair: Pair
+class Timings:
+    pair: ProcessPair
     name: str
     mode: str | None = None
     notes: Json = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Entry:
         return details | self.notes | {key: round(ms, 3) for key, ms in figures.items()} | {"exact": exact}
 
 
-def turn_length(pair: Pair) -> int:
+def turn_length(pair: ProcessPair) -> int:
     return _SMALL_TURN if pair.size["bytes"] < _SMALL_BYTES else 1
 
 
@@ -56,24 +56,24 @@ def race(
     on_host = workload.device == "cpu"
     with contextlib.ExitStack() as stack:
         say("filling the pools")
-        pair = stack.enter_context(Pair(workload, transfer, one_core=busy))
+        pair = stack.enter_context(ProcessPair(workload, transfer, one_core=busy))
         pair.open("disagg", "disagg")
-        entries = {"disagg": Entry(pair, "disagg")}
+        entries = {"disagg": Timings(pair, "disagg")}
         entries["disagg"].run(1)
         if busy:
-            entries["beside a busy thread"] = Entry(pair, "disagg", busy=True)
+            entries["beside a busy thread"] = Timings(pair, "disagg", busy=True)
         if peers:
             name = f"disagg, checksum {'off' if transfer.checksum else 'on'}"
             pair.open(name, "disagg", checksum=not transfer.checksum)
-            entries[name] = Entry(pair, name)
+            entries[name] = Timings(pair, name)
         kinds = {"memcpy": "memcpy"} | ({"raw socket": "socket"} if peers else {})
         for name, kind in kinds.items() if on_host else ():
             pair.open(name, kind)
-            entries[name] = Entry(pair, name)
+            entries[name] = Timings(pair, name)
         if peers and on_host and importlib.util.find_spec("ucxx"):
             pair.open("ucxx", "disagg", backend="ucxx", checksum=False)
-            entries["ucxx"] = Entry(pair, "ucxx")
-        if peers and nixl_peer.installed():
+            entries["ucxx"] = Timings(pair, "ucxx")
+        if peers and nixl.installed():
             entries |= _best_nixl(workload, transfer, entries["disagg"].moves[0]["transport"], stack, say)
         for name, extra in (("NIXL", "bench"), ("ucxx", "ucxx")) if peers and on_host else ():
             if name not in entries:
@@ -94,7 +94,7 @@ def race(
 
 def _best_nixl(
     workload: Workload, transfer: TransferConfig, path: str, stack: contextlib.ExitStack, say: Callable[[str], None]
-) -> dict[str, Entry]:
+) -> dict[str, Timings]:
     """It has processes of its own, since it brings its own UCX. It is offered disagg's UCX settings too.
 
     Staging is not one of its settings, but something that its user could write, so that is an entry of its own.
@@ -106,13 +106,13 @@ def _best_nixl(
         other = "none", {name: value for key, value in UCX_SETTINGS.items() if "TCP" in (name := f"UCX_{key}")}
     elif path == "shm" and not on_host:
         base["UCX_TLS"] = "sm,cuda_copy"
-    version, best = importlib.metadata.version(str(nixl_peer.installed())), dict[str, Entry]()
+    version, best = importlib.metadata.version(str(nixl.installed())), dict[str, Timings]()
     for errors, settings in (("none", {}), other):
-        pair = stack.enter_context(Pair(workload, transfer, environment=base | settings))
+        pair = stack.enter_context(ProcessPair(workload, transfer, environment=base | settings))
         pair.open("nixl", "nixl", errors=errors)
-        for mode in nixl_peer.MODES[: 3 if on_host else 2]:
+        for mode in nixl.MODES[: 3 if on_host else 2]:
             notes = {"version": version, "error_handling": errors, "ucx": settings}
-            (entry := Entry(pair, "nixl", mode, notes)).run(1 + 3 * turn_length(pair))
+            (entry := Timings(pair, "nixl", mode, notes)).run(1 + 3 * turn_length(pair))
             say(f"NIXL, {mode}, error handling {errors}, {settings or 'UCX defaults'}: {entry.median:.2f} ms")
             name = "NIXL + staging" if mode == "staged" else "NIXL"
             best[name] = min(best.get(name, entry), entry, key=lambda candidate: candidate.median)

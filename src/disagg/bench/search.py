@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from disagg.bench.contenders import Json
-from disagg.bench.pair import Pair
-from disagg.bench.race import Entry, turn_length
+from disagg.bench.pair import ProcessPair
+from disagg.bench.race import Timings, turn_length
 from disagg.errors import DisaggError
 
 MARGIN = 0.05
@@ -24,7 +24,7 @@ PAIRS = _LINKS * _PAIRS_PER_LINK
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SettingComparison:
     trials: list[Json]  # the first run's, for each value
     rival: Any = None  # the fastest value of the first run, if it gained the margin there
     wins: int = 0  # of the confirming run, as is the next
@@ -36,8 +36,8 @@ class Comparison:
 
 
 def compare(
-    pair: Pair, settings: Json, key: str, values: Sequence[Any], repeats: int, say: Callable[[str], None]
-) -> Comparison:
+    pair: ProcessPair, settings: Json, key: str, values: Sequence[Any], repeats: int, say: Callable[[str], None]
+) -> SettingComparison:
     """`settings` has the present value of `key`. It raises if that does not work; other values are just left out."""
     present = settings[key]
     with contextlib.ExitStack() as stack:
@@ -59,20 +59,20 @@ def compare(
         gains = {value: gain for value, gain in gains.items() if value != taken}
     rival = max(gains, key=lambda value: gains[value], default=present)
     if rival == present or gains[rival] <= MARGIN:
-        return Comparison(trials)
+        return SettingComparison(trials)
 
     confirming: list[float] = []
     for _ in range(_LINKS):
         with _opened(pair, settings, key, present) as ours, _opened(pair, settings, key, rival) as theirs:
             confirming += _gains(*_run_in_turns([ours, theirs], _PAIRS_PER_LINK))
     wins = len([gain for gain in confirming if gain > MARGIN])
-    return Comparison(trials, rival, wins, statistics.median(confirming))
+    return SettingComparison(trials, rival, wins, statistics.median(confirming))
 
 
 @contextlib.contextmanager
-def _opened(pair: Pair, settings: Json, key: str, value: Any) -> Iterator[Entry]:
+def _opened(pair: ProcessPair, settings: Json, key: str, value: Any) -> Iterator[Timings]:
     """A link that has been warmed up. If the caller fails, the link is left for the pair to end."""
-    entry = Entry(pair, str(value))
+    entry = Timings(pair, str(value))
     try:
         pair.open(entry.name, "disagg", **settings | {key: value})
         entry.run(1)
@@ -85,7 +85,7 @@ def _opened(pair: Pair, settings: Json, key: str, value: Any) -> Iterator[Entry]
         raise DisaggError(f"with {key} {value} the bytes that arrived were not those sent")
 
 
-def _run_in_turns(entries: list[Entry], rounds: int) -> list[list[float]]:
+def _run_in_turns(entries: list[Timings], rounds: int) -> list[list[float]]:
     """Each entry's time in each round. A different one goes first each time."""
     times: list[list[float]] = [[] for _ in entries]
     for first in range(rounds):

@@ -67,7 +67,7 @@ def aged(count: int, requests: int, rng: random.Random) -> BlockPool:
     return blocks
 
 
-class Side:
+class BenchPool:
     """One pool, as a single allocation. `catalog` has each piece as (address, length), and `chosen` those to move."""
 
     def __init__(self, workload: Workload, *, source: bool) -> None:
@@ -111,7 +111,7 @@ class Side:
 
         return {g.name: {spec.name: shaped(g, spec) for spec in g.tensors} for g in self.workload.layout.groups}
 
-    def take(self, source: "Side") -> bool:
+    def take(self, source: "BenchPool") -> bool:
         """Whether this pool has exactly the source's pieces. They are cleared, for the next repeat to bring."""
         exact = True
         for (group, name), mine in self.views.items():

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from disagg.bench.ends import End, Line
+from disagg.bench.ends import BenchProcess, Line
 from disagg.bench.race import race
 from disagg.bench.workload import Placement, Workload
 from disagg.cli.output import check_plot, console, print_json, print_table
@@ -74,7 +74,7 @@ def run_bench(
 def serve_end() -> None:
     """One end of a benchmark, for the process on standard input."""
     hello = (line := Line(socket.socket(fileno=0))).receive()
-    End(line, hello["source"], TransferConfig(**hello["transfer"]), **hello["where"]).serve()
+    BenchProcess(line, hello["source"], TransferConfig(**hello["transfer"]), **hello["where"]).serve()
     os._exit(0)  # NIXL can hang in its own teardown
 
 

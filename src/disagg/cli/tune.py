@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from disagg.bench.ends import End, Line
-from disagg.bench.pair import Pair
-from disagg.bench.search import MARGIN, PAIRS, WINS, Comparison, compare
+from disagg.bench.ends import BenchProcess, Line
+from disagg.bench.pair import ProcessPair
+from disagg.bench.rewrite import as_written, rewrite, why_fixed
+from disagg.bench.search import MARGIN, PAIRS, WINS, SettingComparison, compare
 from disagg.bench.workload import Workload
 from disagg.cli.output import console, print_json, print_table
-from disagg.cli.rewrite import as_written, rewrite, why_fixed
 from disagg.config.schema import Config, Role, TransferConfig
 from disagg.config.values import host_of, join_address, split_address
 from disagg.errors import ConfigError, PeerLostError
@@ -30,7 +30,7 @@ NEVER_TUNED = ("checksum", "map_pools", "backend", "staging", "staging_size")
 
 
 @dataclass
-class Outcome:
+class TuneResult:
     best: Json
     changed: dict[str, str] = field(default_factory=dict)  # each key's reason, as is the next
     kept: dict[str, str] = field(default_factory=dict)
@@ -71,7 +71,9 @@ def serve_source(config: Config, address: str) -> None:
         print(f"Waiting for `disagg tune --peer {join_address(*listener.getsockname()[:2])}`", flush=True)
         connection = _accept(config, listener)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    End(Line(connection), True, config.transfer, **_where(config, "prefill", connection.getsockname()[0])).serve()
+    BenchProcess(
+        Line(connection), True, config.transfer, **_where(config, "prefill", connection.getsockname()[0])
+    ).serve()
 
 
 def run_tune(
@@ -85,7 +87,7 @@ def run_tune(
         where = _where(config, "decode", connection.getsockname()[0])
     fixed = {key: why_fixed(path, key) for key in CHOICES}
     with interruptible():
-        with Pair(workload, config.transfer, remote=remote, where=where) as pair:
+        with ProcessPair(workload, config.transfer, remote=remote, where=where) as pair:
             outcome = search(pair, config.transfer, repeats, fixed)
         changes = {key: outcome.best[key] for key in outcome.changed}
         is_written = write and bool(changes)
@@ -115,10 +117,10 @@ def _dial(config: Config, peer: str) -> socket.socket:
     return connection
 
 
-def search(pair: Pair, transfer: TransferConfig, repeats: int, fixed: dict[str, str | None]) -> Outcome:
+def search(pair: ProcessPair, transfer: TransferConfig, repeats: int, fixed: dict[str, str | None]) -> TuneResult:
     """One key at a time. `fixed` says why a key may not change; such a key is still measured, for advice."""
     say = console(progress=True).print
-    outcome = Outcome({key: getattr(transfer, key) for key in CHOICES})
+    outcome = TuneResult({key: getattr(transfer, key) for key in CHOICES})
     fixed = fixed | {"path": "every worker would have to take a path that the file names"}
     for key, values in CHOICES.items():
         if key == "path" and transfer.path != "auto":
@@ -141,7 +143,7 @@ def search(pair: Pair, transfer: TransferConfig, repeats: int, fixed: dict[str, 
     return outcome
 
 
-def _describe(key: str, comparison: Comparison) -> str:
+def _describe(key: str, comparison: SettingComparison) -> str:
     if comparison.rival is None:
         return f"no other value was {MARGIN:.0%} faster"
     rival = as_written(key, comparison.rival)
@@ -151,7 +153,7 @@ def _describe(key: str, comparison: Comparison) -> str:
     return f"{rival} seemed faster, but was {record}, and {WINS} are needed"
 
 
-def _print(outcome: Outcome, transfer: TransferConfig) -> None:
+def _print(outcome: TuneResult, transfer: TransferConfig) -> None:
     rows = []
     for trial in outcome.trials:
         settings = [as_written(key, trial[key]) for key in CHOICES]

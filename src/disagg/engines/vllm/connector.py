@@ -10,10 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from disagg.config.schema import Role
 from disagg.engines.vllm.groups import read_groups
-from disagg.engines.vllm.messages import Greeting, Orders, Outcomes
+from disagg.engines.vllm.messages import Orders, Outcomes, RankHandshake
 from disagg.engines.vllm.pool import make_mappable, make_pool
-from disagg.engines.vllm.presence import Presence
 from disagg.engines.vllm.protocol import Settings
+from disagg.engines.vllm.registration import Registration
 from disagg.engines.vllm.scheduler_side import SchedulerSide
 from disagg.engines.vllm.sends import shares_a_port
 from disagg.engines.vllm.worker_side import WorkerSide
@@ -36,7 +36,7 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         if role == base.KVConnectorRole.SCHEDULER:  # which reads the policy next; loads.py says why
             self._kv_transfer_config.kv_load_failure_policy = "fail"
         self._worker: WorkerSide | None = None
-        self._presence: Presence | None = None
+        self._registration: Registration | None = None
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -48,21 +48,23 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         return False
 
     def shutdown(self) -> None:
-        for part in (self._presence, self._worker):
+        for part in (self._registration, self._worker):
             if part is not None:
                 part.close()
-        self._presence = self._worker = None
+        self._registration = self._worker = None
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Greeting]) -> None:
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandshake]) -> None:
         manager = self._kv_cache_manager
         self._scheduler = SchedulerSide(
             self._vllm_config, manager, self._groups, metadata, self._settings, self._recomputes
         )
-        if self._settings.http_address and self._presence is None:
+        if self._settings.http_address and self._registration is None:
             role = _role_of(self._vllm_config, self._settings)
-            self._presence = Presence(self._vllm_config, self._scheduler, self._settings, role, manager.block_pool)
+            self._registration = Registration(
+                self._vllm_config, self._scheduler, self._settings, role, manager.block_pool
+            )
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -104,8 +106,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         pages = {group.name: [kv_caches[layer] for layer in group.layers] for group in self._groups}
         self._worker = WorkerSide(pool, pages, self._settings)
 
-    def get_handshake_metadata(self) -> Greeting | None:
-        return self._worker.greeting if self._worker else None
+    def get_handshake_metadata(self) -> RankHandshake | None:
+        return self._worker.handshake if self._worker else None
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         if self._worker:

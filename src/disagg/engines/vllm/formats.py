@@ -17,17 +17,17 @@ _PLAIN_QUANTISATION = ("NONE", "FP8_PER_TENSOR")  # the others keep scales among
 
 
 @dataclass(frozen=True)
-class Part:
+class PageView:
     spec: TensorSpec
     view: torch.Tensor
 
 
-def _part(name: str, view: torch.Tensor, axes: list[str], heads: int, **options: Any) -> Part:
+def _part(name: str, view: torch.Tensor, axes: list[str], heads: int, **options: Any) -> PageView:
     sizes = dict(zip(axes, view.shape[-len(axes) :], strict=True))
-    return Part(TensorSpec(name, str(view.dtype).removeprefix("torch."), sizes, heads, **options), view)
+    return PageView(TensorSpec(name, str(view.dtype).removeprefix("torch."), sizes, heads, **options), view)
 
 
-def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads: int) -> list[Part]:
+def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads: int) -> list[PageView]:
     """`page` is [block, head, token, content], `heads` counts all ranks', and `isa` is the CPU backend's."""
     kind = type(spec).__name__
     if spec.kv_quant_mode.name not in _PLAIN_QUANTISATION:
@@ -53,14 +53,14 @@ def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads
     return [_part("keys", keys, ["dim"], heads), _part("values", values, ["dim"], heads)]
 
 
-def state_parts(page: torch.Tensor, spec: Any, layer: Any, ranks: int) -> list[Part]:
+def state_parts(page: torch.Tensor, spec: Any, layer: Any, ranks: int) -> list[PageView]:
     """`page` is [slot, 1, 1, bytes]: the conv window, then the state. Each section of the window is sharded apart."""
     family = spec.mamba_type.name
     tensors = _state_tensors(page, spec)
     if (family, len(tensors)) not in (("MAMBA2", 2), ("GDN_ATTN", 2), ("SHORT_CONV", 1)):
         raise unknown_format(f"{family} state of {len(tensors)} tensors")
 
-    def part(name: str, view: torch.Tensor, axes: list[str]) -> Part:
+    def part(name: str, view: torch.Tensor, axes: list[str]) -> PageView:
         heads = view.shape[1]
         is_repeated = name in ("conv_b", "conv_c") and _has_one_group(layer)
         if not (spec.tp_replicated or is_repeated):

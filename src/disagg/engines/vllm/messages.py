@@ -18,7 +18,7 @@ TURNED_AWAY = "decode turned its call away"  # the reason for a decline that hol
 
 
 @dataclass
-class Greeting(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     layout: Layout
     address: str
 

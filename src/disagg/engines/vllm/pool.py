@@ -10,7 +10,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from disagg.config.schema import ModelConfig
 from disagg.contract.layout import Group, Layout
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.vllm.formats import Part, attention_parts, state_parts
+from disagg.engines.vllm.formats import PageView, attention_parts, state_parts
 from disagg.engines.vllm.groups import CacheGroup, unknown_format
 from disagg.errors import ConfigError, SettingError
 from disagg.transfer.pool import Pool, allocate
@@ -65,7 +65,7 @@ def make_pool(
     return Pool(Layout(weights or checkpoint.weights_digest(), declared, settings, **ranks), tensors, rank=rank)
 
 
-def _parts(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -> list[Part]:
+def _parts(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -> list[PageView]:
     ranks, spec = vllm_config.parallel_config.tensor_parallel_size, group.spec
     layer = vllm_config.compilation_config.static_forward_context[name]
     if group.is_state:

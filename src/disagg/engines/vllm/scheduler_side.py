@@ -5,7 +5,7 @@ from typing import Any
 
 from disagg.engines.vllm.groups import CacheGroup
 from disagg.engines.vllm.loads import Loads
-from disagg.engines.vllm.messages import Greeting, Orders, Outcomes
+from disagg.engines.vllm.messages import Orders, Outcomes, RankHandshake
 from disagg.engines.vllm.protocol import Offer, Settings
 from disagg.engines.vllm.reports import Reports
 from disagg.engines.vllm.sends import Sends
@@ -21,12 +21,12 @@ class SchedulerSide:
         vllm_config: Any,
         manager: Any,
         groups: list[CacheGroup],
-        greetings: Mapping[int, Greeting],
+        handshakes: Mapping[int, RankHandshake],
         settings: Settings,
         recomputes: bool,
     ) -> None:
-        self.layout = greetings[0].layout
-        self.addresses = [greetings[rank].address for rank in sorted(greetings)]
+        self.layout = handshakes[0].layout
+        self.addresses = [handshakes[rank].address for rank in sorted(handshakes)]
         self.live: dict[str, Any] = {}  # vLLM's unfinished requests
         self.reports = Reports()
         reader = TableReader(self.layout, groups, manager.block_pool.num_gpu_blocks)

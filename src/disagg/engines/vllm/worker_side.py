@@ -7,7 +7,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from disagg.config.values import any_port, host_of
-from disagg.engines.vllm.messages import Greeting, LoadOrders, Orders, Outcome, Outcomes, SendOrders
+from disagg.engines.vllm.messages import LoadOrders, Orders, Outcome, Outcomes, RankHandshake, SendOrders
 from disagg.engines.vllm.pin import RankPin
 from disagg.engines.vllm.protocol import Settings
 from disagg.errors import ContractError, DisaggError
@@ -28,7 +28,7 @@ class WorkerSide:
         self._pages = pages
         self._is_first_rank = pool.rank == 0
         self._agent = _make_agent(pool, settings)
-        self.greeting = Greeting(pool.layout, self._agent.address)
+        self.handshake = RankHandshake(pool.layout, self._agent.address)
         self._sends: dict[str, Send] = {}
         self._pins: dict[str, RankPin] = {}
         self._loads: dict[str, Handoff] = {}

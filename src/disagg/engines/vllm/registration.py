@@ -23,7 +23,7 @@ from disagg.v1 import worker_pb2_grpc as service
 log = logging.getLogger("vllm.disagg")
 
 
-class Presence(service.ConnectorServicer):
+class Registration(service.ConnectorServicer):
     """It runs on a thread of its own, and only reads the scheduler's state."""
 
     def __init__(self, vllm_config: Any, side: SchedulerSide, settings: Settings, role: Role, block_pool: Any) -> None:
@@ -33,7 +33,7 @@ class Presence(service.ConnectorServicer):
         self._network.check_address(settings.address, "address")  # here, where an error stops vLLM's start
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._serve())
-        self._thread = threading.Thread(target=self._run, name="disagg-presence", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="disagg-registration", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from disagg.bench.contenders import Json, Swap
-from disagg.bench.workload import Side
+from disagg.bench.workload import BenchPool
 from disagg.transport import library
 
 MODULES = ("nixl_cu12", "nixl_cu13", "nixl")
@@ -24,7 +24,7 @@ def installed() -> str | None:
 class Nixl:
     """Both ends poll, which beats its progress thread when each end has one core."""
 
-    def __init__(self, side: Side, source: bool, swap: Swap, errors: str) -> None:
+    def __init__(self, side: BenchPool, source: bool, swap: Swap, errors: str) -> None:
         nixl: Any = importlib.import_module(str(installed()))
         self._side, self._is_source, self._notes, self.mode = side, source, 0, MODES[0]
         self._agent = agent = nixl.nixl_agent(
