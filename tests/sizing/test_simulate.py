@@ -58,12 +58,20 @@ def test_a_trace_as_people_save_it_gives_the_same_result(simulate):
     array, shuffled = "[\n" + text.replace("\n", ",\n") + "\n]", "\n\n".join(conversations()[::-1])
     for saved in (
         text.encode("utf-8-sig"),
-        text.replace("\n", "\r\n").encode("utf-16"),
+        text.replace("\n", "\r\n").encode(),
         gzip.compress(text.encode()),
         [array],
         [shuffled],
     ):
         assert simulate(saved) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_trace_that_is_not_utf8_is_refused_with_the_remedy(simulate, encoding):
+    saved = "\r\n".join(conversations()).encode(encoding)
+    for content in (saved, gzip.compress(saved)):
+        code, message = simulate(content)
+        assert (code, "it is not UTF-8 text. Save it as UTF-8" in message) == (2, True), message
 
 
 def test_a_malformed_line_is_counted_and_named_and_harms_nothing(simulate, tmp_path):

@@ -18,12 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from disagg.config.yaml import encoding_of
 from disagg.errors import ConfigError
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_BLOCK_SIZE = 2**20
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_GZIP_MAGIC = b"\x1f\x8b"
+_SAVE_AS_UTF8 = "Save it as UTF-8. If it is UTF-16, `iconv -f UTF-16 -t UTF-8` converts it."
 _LISTED = 20  # problems
 _UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096
 # Mean gaps between timestamps. Real traces have from one request a minute to some tens a second.
@@ -67,12 +68,16 @@ def read_trace(path: Path, block_size: int | None = None, time_unit: str | None 
     """It may be gzipped, and in any order. A malformed line is counted and left out."""
     requests = []
     problems = {}  # by line
+    has_zero_bytes = False
     for number, line in enumerate(_lines(path), 1):
+        has_zero_bytes |= "\0" in line
         if line.strip(" \t\n\ufeff[],"):
             try:
                 requests.append(_request(number, line))
             except (ValueError, RecursionError) as error:
                 problems[number] = str(error)
+    if not requests and has_zero_bytes:
+        raise ConfigError(f"{path}: it is not UTF-8 text. {_SAVE_AS_UTF8}")
     if not requests:
         reason = f"{path}: it has no request that can be read. Each line must be one JSON object."
         raise ConfigError("\n".join([*_listed(path, problems)[:3], reason]))
@@ -97,10 +102,12 @@ def _listed(path: Path, problems: dict[int, str]) -> list[str]:
 
 def _lines(path: Path) -> Iterator[str]:
     try:
-        with path.open("rb") as raw, gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw as opened:
-            binary: Any = opened
-            text = io.TextIOWrapper(binary, encoding_of(binary.peek(4)), errors="replace")
-            yield from iter(lambda: text.readline(MAX_LINE_CHARACTERS), "")
+        with path.open("rb") as file:
+            is_gzipped = file.peek(2).startswith(_GZIP_MAGIC)
+            binary: Any = gzip.GzipFile(fileobj=file) if is_gzipped else file
+            # A damaged byte costs only its line.
+            with io.TextIOWrapper(binary, "utf-8-sig", errors="replace") as text:
+                yield from iter(lambda: text.readline(MAX_LINE_CHARACTERS), "")
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
 
