@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support.vectors import of_kind
 
 from disagg.contract.reachable import HitRule, alignment, longest_hit
-from disagg.store.keys import Names
+from disagg.store.keys import GroupKeys
 
 
 def reach(group):
@@ -50,7 +50,7 @@ def test_masks(case):
 @of_kind("reachable-blocks", "keys")
 def test_keys(case):
     given = case["input"]
-    names = Names(*map(given.get, ("prefix", "model", "tp_rank", "pp_rank", "group")))
+    names = GroupKeys(*map(given.get, ("prefix", "model", "tp_rank", "pp_rank", "group")))
     hashes, each = list(map(bytes.fromhex, given["hashes"])), given["block"] // given["hash_block"]
     assert names.keys(hashes, range(len(hashes) // each), each) == case["expect"]["keys"]
 

@@ -9,8 +9,8 @@ from support.engines import B
 
 from disagg.config.schema import Config
 from disagg.index.changes import Removed, Stored
-from disagg.index.fleet import Fleet
 from disagg.index.recovery import Recovery
+from disagg.index.registry import EngineRegistry
 from disagg.index.server import Indexer
 from disagg.index.sockets import Endpoints
 
@@ -18,9 +18,9 @@ from disagg.index.sockets import Endpoints
 @contextlib.asynccontextmanager
 async def serving(folder, blocks):
     """On the caller's own loop and with no socket, so that the order of things is fixed and no reader falls behind."""
-    fleet = Fleet(Recovery(Config().index))
+    fleet = EngineRegistry(Recovery(Config().index))
     fleet.register(("m", "default"), B, 1, {0: Endpoints(f"ipc://{folder}/silent")})
-    replica = fleet.pools["m", "default"].subscriptions[1, 0].replicas[0]
+    replica = fleet.pools["m", "default"].subscriptions[1, 0].mirrors[0]
     for start in range(1, blocks, 1000):
         hashes = list(range(start, start + 1000))
         replica.apply(Stored(hashes, None, hashes))

@@ -17,7 +17,7 @@ from support.steps import deferred
 from support.waiting import eventually
 
 from disagg.config.schema import PoolConfig
-from disagg.coordinator import hints
+from disagg.coordinator import index_client
 from disagg.coordinator.server import serve_coordinator
 from disagg.index import publisher, sockets
 
@@ -26,7 +26,7 @@ from disagg.index import publisher, sockets
 def cluster(kimi):
     pool, settings = {"workers": 2}, {"routing": {"local_prefill_tokens": 8}, "security": {"token": "sesame"}}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hints, "PATIENCE", 2.0)  # this machine may be busy
+        patch.setattr(index_client, "LOOKUP_SECONDS", 2.0)  # this machine may be busy
         with LocalCluster(kimi, prefill=pool, decode=pool, **settings) as running:
             await_index(running)
             yield running
@@ -40,7 +40,7 @@ def await_index(cluster):
 @contextlib.contextmanager
 def once_heard_of(tokens):
     """Events travel apart from replies. So look-ups repeat until a prefill and a decode worker both have that many."""
-    look_up = hints.Hints.look_up
+    look_up = index_client.IndexClient.look_up
 
     async def patiently(self, request):
         async with asyncio.timeout(4):
@@ -51,7 +51,7 @@ def once_heard_of(tokens):
                 await asyncio.sleep(0.01)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hints.Hints, "look_up", patiently)
+        patch.setattr(index_client.IndexClient, "look_up", patiently)
         yield
 
 
@@ -94,7 +94,7 @@ def test_a_restarted_coordinator_relearns_what_warm_workers_hold(cluster):
 
 
 def test_answers_do_not_wait_for_a_frozen_index_or_depend_on_a_wrong_one(cluster, kimi, monkeypatch):
-    monkeypatch.setattr(hints, "PATIENCE", 0.02)
+    monkeypatch.setattr(index_client, "LOOKUP_SECONDS", 0.02)
     (sidecar,) = (child for child in psutil.Process().children() if "disagg.index.sidecar" in child.cmdline())
     sidecar.send_signal(signal.SIGSTOP)
     for seed in (1, 5):

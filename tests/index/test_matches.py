@@ -200,7 +200,7 @@ def test_from_the_publishers_dump_and_from_its_history(indexer, publisher, case)
 def test_in_the_coordinators_index(publisher, case):
     async def usable():
         def ask(prompt, salt=""):
-            answer = sidecar.answer(protocol.Ask(0, tokens.pack(prompt), salt))
+            answer = sidecar.answer(protocol.MatchRequest(0, tokens.pack(prompt), salt))
             return sum(length for length, _ in answer.usable)
 
         sidecar = Sidecar(IndexConfig())

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.engines import B, blocks, removed, stored
 
-from disagg.index import _ids, chains, dumps, snapshot, tiers, tokens
+from disagg.index import _ids, dumps, main_group, snapshot, tiers, tokens
 from disagg.index.changes import Stored
 from disagg.index.events import MalformedError, decode_batch
-from disagg.index.prefixes import Index
-from disagg.index.replica import Replica
+from disagg.index.mirror import CacheMirror
+from disagg.index.prefixes import PrefixIndex
 
 MEDIA = ("GPU", "CPU")
 
@@ -34,7 +34,7 @@ def hits(index, prompt, tier_count=1, salt=None):
 
 
 def reload(replica):
-    pieces = [dumps.Piece(0, 0, changes) for changes in replica.holdings.dump()]
+    pieces = [dumps.RankChanges(0, 0, changes) for changes in replica.blocks.dump()]
     recovered = dumps.decode_recovery(b'{"TreeDump":%b}' % b"".join(dumps.encode_dump(pieces, last_event_id=0)))
     assert not recovered.problems
     replica.restart()
@@ -90,11 +90,11 @@ class Model:
 
 @pytest.mark.parametrize("seed", range(8))
 def test_it_agrees_with_counts_of_prefixes_through_any_number_of_dumps(seed, monkeypatch):
-    monkeypatch.setattr(chains, "REMEMBERED", 2)
+    monkeypatch.setattr(main_group, "REMEMBERED", 2)
     monkeypatch.setattr(snapshot, "PIECE", 5)
     chance = random.Random(seed)
-    index = Index(B)
-    ranks = [(Replica(index, ignore), Model(chance, is_hybrid)) for is_hybrid in (False, False, True)]
+    index = PrefixIndex(B)
+    ranks = [(CacheMirror(index, ignore), Model(chance, is_hybrid)) for is_hybrid in (False, False, True)]
 
     def any_prefix():
         return tuple(chance.choices((0, 1), k=chance.randint(2, 5)))
@@ -106,7 +106,7 @@ def test_it_agrees_with_counts_of_prefixes_through_any_number_of_dumps(seed, mon
             reload(replica)
         prefix = any_prefix()
         for count in (1, 2):
-            expected = {replica.holdings.bit: model.hit(prefix, MEDIA[:count]) for replica, model in ranks}
+            expected = {replica.blocks.bit: model.hit(prefix, MEDIA[:count]) for replica, model in ranks}
             found = hits(index, prefix[1:], count, "1" if prefix[0] else None)
             assert found == {bit: length for bit, length in expected.items() if length}
     for replica, _ in ranks:
@@ -115,23 +115,23 @@ def test_it_agrees_with_counts_of_prefixes_through_any_number_of_dumps(seed, mon
 
 
 def test_what_is_kept_of_removed_blocks_stays_bounded(monkeypatch):
-    monkeypatch.setattr(chains, "REMEMBERED", 8)
-    held = chains.Chains([{} for _ in range(chains.SPARE)], 1)
+    monkeypatch.setattr(main_group, "REMEMBERED", 8)
+    held = main_group.MainGroup([{} for _ in range(main_group.SPARE)], 1)
     held.track_hashes()
     for block in range(2, 2000):
         held.store(0, Stored([block], None, [block], salt=5))
         held.remove(0, [block])
-    keys = [(chains.STEP + block) & chains.KEY_MASK for block in range(2, 2000)]
+    keys = [(main_group.STEP + block) & main_group.KEY_MASK for block in range(2, 2000)]
     assert 0 < len(held.salts) == sum(len(held.hashes_of(key)) for key in keys) <= 16
-    assert len(held.log) <= 50 * chains.LOG_WIDTH
+    assert len(held.log) <= 50 * main_group.LOG_WIDTH
 
 
 def test_an_offloader_that_announces_no_evictions_loses_its_oldest_blocks(monkeypatch):
     monkeypatch.setattr(tiers, "MAX_OFFLOADED", 4)
-    index = Index(B)
-    replica = Replica(index, ignore)
+    index = PrefixIndex(B)
+    replica = CacheMirror(index, ignore)
     hear(replica, *(stored([block], medium=medium) for block in range(1, 11) for medium in MEDIA))
-    assert len(replica.holdings) == 10 + 4
+    assert len(replica.blocks) == 10 + 4
     hear(replica, removed(*range(1, 11)))
     assert [block for block in range(1, 11) if hits(index, [block], 2)] == [7, 8, 9, 10]
 
@@ -154,12 +154,12 @@ def test_a_batch_with_bytes_changed_is_heard_or_malformed_and_leaves_nothing_beh
         removed(1),
     ]
     sound = msgspec.msgpack.encode([0, events, 0])
-    index = Index(B)
-    replica = Replica(index, ignore)
+    index = PrefixIndex(B)
+    replica = CacheMirror(index, ignore)
     with contextlib.suppress(MalformedError):
         replica.hear(decode_batch(sound[:place] + noise + sound[place + len(noise) :]).events)
-    count = len(replica.holdings)
+    count = len(replica.blocks)
     reload(replica)
-    assert len(replica.holdings) == count
+    assert len(replica.blocks) == count
     replica.close()
     assert not any(index.holders)

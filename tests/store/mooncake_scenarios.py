@@ -20,8 +20,8 @@ from support.waiting import eventually
 from disagg.config.schema import StoreConfig
 from disagg.config.values import join_address
 from disagg.net.children import stop_with_parent
-from disagg.store.client import Client
-from disagg.store.lane import MissError
+from disagg.store.backend import MissError
+from disagg.store.client import StoreClient
 from disagg.store.mooncake import MooncakeBackend, find_master
 
 CLONE_NEWNET = 0x40000000
@@ -41,7 +41,7 @@ def store_on(folder, host):
 @contextlib.contextmanager
 def client_of(host):
     config = StoreConfig(backend="mooncake", address=join_address(host, PORT), timeout=20)
-    with contextlib.closing(Client(config)) as client:
+    with contextlib.closing(StoreClient(config)) as client:
         yield client
 
 

@@ -9,12 +9,12 @@ from support.stores import SmallDisk, load, save
 from support.waiting import eventually
 
 from disagg.config.schema import StoreConfig
-from disagg.store.client import Client
+from disagg.store.client import StoreClient
 from disagg.store.embedded import EmbeddedBackend
 
 
 def client_of(folder):
-    return contextlib.closing(Client(StoreConfig(backend="embedded", path=str(folder / "store"), timeout=20)))
+    return contextlib.closing(StoreClient(StoreConfig(backend="embedded", path=str(folder / "store"), timeout=20)))
 
 
 def prefix(number):

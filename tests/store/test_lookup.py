@@ -9,7 +9,7 @@ from support.stores import V4, StoredKeys
 from disagg.contract.reachable import HitRule, alignment, longest_hit
 from disagg.contract.tokens import block_hashes, root_hash
 from disagg.store.embedded import EmbeddedBackend
-from disagg.store.keys import names_of, seal, unseal
+from disagg.store.keys import add_checksum, checked_payload, group_keys_of
 from disagg.store.lookup import look_up
 
 reaches = st.builds(HitRule, st.sampled_from([2, 4, 12]), st.none() | st.integers(2, 12), st.booleans(), st.booleans())
@@ -67,7 +67,7 @@ def test_a_full_hit_on_a_v4_like_layout_asks_for_534_keys_and_a_poor_one_takes_f
 
 def key(groups=None, block_size=8, rank=0, group=0, salt="", lora="", **options):
     (content,) = block_hashes(root_hash(salt, lora), range(8), 8)
-    return names_of(layout(*groups or (attention(), recurrent()), **options), block_size, rank)[group].keys(
+    return group_keys_of(layout(*groups or (attention(), recurrent()), **options), block_size, rank)[group].keys(
         [content], [0]
     )[0]
 
@@ -77,8 +77,8 @@ def test_whatever_makes_bytes_differ_makes_keys_differ():
         *(key(), key(group=1), key(salt="a"), key(lora="a"), key(block_size=16), key(settings={"rope": "2"})),
         *(key(tensor_parallel=2), key(tensor_parallel=2, rank=1), key(stages=(1, 3)), key(stages=(1, 3), rank=1)),
         *(key((attention(**change), recurrent())) for change in ({"dtype": "float32"}, {"dim": 8}, {"window": 9})),
-        names_of(dataclasses.replace(layout(), weights="other"), 8, 0)[0].keys([b""], [0])[0],
-        names_of(layout(), 8, 0)[0].keys([b""], [0])[0],
+        group_keys_of(dataclasses.replace(layout(), weights="other"), 8, 0)[0].keys([b""], [0])[0],
+        group_keys_of(layout(), 8, 0)[0].keys([b""], [0])[0],
     ]
     assert len(set(keys)) == len(keys)
     assert key((attention(blocks=99), recurrent())) == key(), "pools of any size share"
@@ -91,7 +91,7 @@ def test_what_version_1_stored_still_opens():
         "disagg-v1@70bed427204560e9ec2e9b488a616dee@tp_rank:0@pcp0@dcp0@pp_rank:0"
         "@group:0@de4f46cb915a89ea2fd9f975cf3c6da813189c906c1530917f649efd89cfb690"
     )
-    assert seal("key", b"payload").hex() == "9a1e2b56b77b100388e66b97e6cff64d7061796c6f6164"
-    assert unseal("key", seal("key", b"payload")) == b"payload"
-    assert unseal("other", seal("key", b"payload")) is None
+    assert add_checksum("key", b"payload").hex() == "9a1e2b56b77b100388e66b97e6cff64d7061796c6f6164"
+    assert checked_payload("key", add_checksum("key", b"payload")) == b"payload"
+    assert checked_payload("other", add_checksum("key", b"payload")) is None
     assert EmbeddedBackend(Path("f"), 1, 1)._path("key") == "f/2c70e12b7a0646f92279f427c7b38e7334d8e538.kv"

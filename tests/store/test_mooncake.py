@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.stores import require_mooncake, require_namespace
 
-from disagg.store.mooncake_client import Client
+from disagg.store.mooncake_client import MooncakeClient
 
 HERE = Path(__file__).parent
 
@@ -48,7 +48,7 @@ def test_the_library_that_narrows_ports_is_built_wherever_the_data_loop_is():
 def test_a_client_does_not_start_without_the_library_that_narrows_its_ports(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.store", None)  # so that it could not, either
     with pytest.raises(OSError, match="would listen on every interface"):
-        Client("127.0.0.1", "127.0.0.1:1", "tcp", 0)
+        MooncakeClient("127.0.0.1", "127.0.0.1:1", "tcp", 0)
 
 
 def test_a_worker_that_reaches_only_the_master_is_down_and_removes_nothing(tmp_path):

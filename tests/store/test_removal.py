@@ -11,8 +11,8 @@ from support.waiting import eventually
 from disagg.config.schema import StoreConfig
 from disagg.store import client as store_client
 from disagg.store import embedded
+from disagg.store.backend import MissError
 from disagg.store.embedded import EmbeddedBackend
-from disagg.store.lane import MissError
 
 PAYLOADS = {f"key{number}": bytes([number]) * 80 for number in range(4)}
 
@@ -21,7 +21,7 @@ PAYLOADS = {f"key{number}": bytes([number]) * 80 for number in range(4)}
 def client(tmp_path, monkeypatch):
     monkeypatch.setattr(store_client, "BATCH_BYTES", 100)  # one value in each
     config = StoreConfig(backend="embedded", path=str(tmp_path), timeout=20)
-    with contextlib.closing(store_client.Client(config)) as client:
+    with contextlib.closing(store_client.StoreClient(config)) as client:
         save(client, PAYLOADS)
         yield client
 

@@ -19,10 +19,10 @@ from disagg import ConfigError
 from disagg.cli.status import run_status
 from disagg.config.schema import Config
 from disagg.store import client as store_client
+from disagg.store.backend import MissError
 from disagg.store.client import open_backend
 from disagg.store.embedded import EmbeddedBackend
-from disagg.store.keys import seal
-from disagg.store.lane import MissError
+from disagg.store.keys import add_checksum
 from disagg.store.settings import check_store
 
 COLD, IN_TURN = {"prefix_cache": False}, {"policy": "round_robin"}
@@ -116,13 +116,16 @@ def test_a_window_from_the_workers_own_cache_is_saved_too(random_model, embedded
 def test_one_corrupt_load_clears_all_its_values_and_slow_ones_rest_ever_longer(embedded, monkeypatch):
     monkeypatch.setattr(store_client, "BATCH_BYTES", 100)
     config, sizes = Config(store=embedded | {"timeout": "1s"}).store, {f"key{n}": 80 for n in range(3)}
-    with contextlib.closing(open_backend(config)) as backend, contextlib.closing(store_client.Client(config)) as client:
+    with (
+        contextlib.closing(open_backend(config)) as backend,
+        contextlib.closing(store_client.StoreClient(config)) as client,
+    ):
         backend.put(dict.fromkeys(sizes, bytes(96)))
         with pytest.raises(MissError, match="corrupt"):
             list(client.load(sizes))
         eventually(lambda: not any(backend.exists(list(sizes))))
 
-        backend.put({key: seal(key, bytes(80)) for key in sizes})
+        backend.put({key: add_checksum(key, bytes(80)) for key in sizes})
         get, slow = EmbeddedBackend.get, {"key2"}  # the last batch, after two that are in time
         monkeypatch.setattr(EmbeddedBackend, "get", lambda *a: time.sleep(1.2) if slow & a[1].keys() else get(*a))
         for rest in (2, 4):

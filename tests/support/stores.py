@@ -14,7 +14,7 @@ from disagg import ConfigError
 from disagg.contract.reachable import HitRule, alignment
 from disagg.contract.tokens import block_hashes, root_hash
 from disagg.store.backend import StoreError
-from disagg.store.keys import VERSION, Names
+from disagg.store.keys import VERSION, GroupKeys
 from disagg.store.mooncake import MooncakeBackend, find_master
 
 V4 = [HitRule(256), HitRule(64, 128), HitRule(64, 128), HitRule(4, 8), HitRule(8, 128)]  # like DeepSeek-V4's groups
@@ -25,7 +25,7 @@ class StoredKeys:
         self._reaches, self._unit = reaches, math.gcd(*(reach.block_size for reach in reaches))
         self.hashes = block_hashes(root_hash(), list(range(tokens)), self._unit)
         self.groups = [
-            (r, [Names(VERSION, "model", rank, 0, g) for rank in range(ranks)]) for g, r in enumerate(reaches)
+            (r, [GroupKeys(VERSION, "model", rank, 0, g) for rank in range(ranks)]) for g, r in enumerate(reaches)
         ]
         self.spans = [range(tokens // reach.block_size) for reach in reaches]
 

@@ -7,7 +7,7 @@ import numpy as np
 from rich.progress import track
 
 from disagg.cli.output import console, print_json, print_table
-from disagg.sizing.simulation import Cluster, Outcome, Simulation
+from disagg.sizing.simulation import SimulatedPool, Simulation, SimulationResult
 from disagg.sizing.trace import Trace, read_trace
 
 _PERCENTILES = (50, 90, 99)
@@ -26,7 +26,7 @@ def load_trace(path: Path, block_size: int | None, time_unit: str | None) -> Tra
     return trace
 
 
-def run_simulate(name: str, trace: Trace, cluster: Cluster, plot: Path | None, as_json: bool) -> None:
+def run_simulate(name: str, trace: Trace, cluster: SimulatedPool, plot: Path | None, as_json: bool) -> None:
     progress = console(progress=True)
     shown = track(trace.arrivals, "replaying", console=progress, transient=True, disable=not progress.is_terminal)
     outcome = Simulation(cluster).run(shown)
@@ -68,7 +68,7 @@ def run_simulate(name: str, trace: Trace, cluster: Cluster, plot: Path | None, a
         _draw(outcome, report, plot)
 
 
-def _draw(outcome: Outcome, report: dict[str, Any], path: Path) -> None:
+def _draw(outcome: SimulationResult, report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     waits, work = (figure := Figure(figsize=(9, 3.2), layout="constrained")).subplots(1, 2)

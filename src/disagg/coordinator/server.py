@@ -13,7 +13,7 @@ import grpc
 
 from disagg.config.schema import Config
 from disagg.contract.validation import validate
-from disagg.coordinator.hints import Hints
+from disagg.coordinator.index_client import IndexClient
 from disagg.coordinator.prober import Prober
 from disagg.coordinator.registry import Member, Registry, route_between
 from disagg.coordinator.router import Router
@@ -38,7 +38,7 @@ class CoordinatorService(service.CoordinatorServicer):
         self._registry = Registry()
         self._router = Router(self._registry, config.routing, lambda: secrets.token_hex(8))
         self.prober = Prober(self._registry, channels, config.transfer.stall_timeout)
-        self.hints = Hints(config, self._registry)
+        self.hints = IndexClient(config, self._registry)
         self._validated = 0
         self._refused = Counter[str]()
 

@@ -13,13 +13,13 @@ from disagg.config.schema import EngineConfig, IndexConfig
 from disagg.config.values import join_address, split_advertised
 from disagg.config.yaml import read_file, read_yaml
 from disagg.errors import ConfigError, DisaggError, UnavailableError
-from disagg.index.fleet import Fleet, UnknownError
+from disagg.index.registry import EngineRegistry, UnknownError
 from disagg.index.sockets import Endpoints
 
 log = logging.getLogger(__name__)
 
 
-class Engine(EngineConfig):
+class EngineEntry(EngineConfig):
     host: str
     instance_id: int | None = None
 
@@ -41,12 +41,12 @@ class Engine(EngineConfig):
 class Discovery:
     """A source that cannot be read keeps the engines that it last gave."""
 
-    def __init__(self, config: IndexConfig, fleet: Fleet, secret: str | None) -> None:
+    def __init__(self, config: IndexConfig, fleet: EngineRegistry, secret: str | None) -> None:
         self._config, self._fleet, self._secret = config, fleet, secret
         self._defaults = config.model_dump(include=set(EngineConfig.model_fields))
-        self._text, self._listed = b"", list[Engine]()
-        self._resolved: list[Engine] = []
-        self._followed: set[Engine] = set()
+        self._text, self._listed = b"", list[EngineEntry]()
+        self._resolved: list[EngineEntry] = []
+        self._followed: set[EngineEntry] = set()
         self._problems: set[str] = set()
         self._read_list()
 
@@ -95,12 +95,12 @@ class Discovery:
             self._listed = list(map(self._engine, entries, places or [path] * len(entries)))
             self._text = text
 
-    def _engine(self, entry: Any, place: str) -> Engine:
+    def _engine(self, entry: Any, place: str) -> EngineEntry:
         try:
             fields = dict(entry) if isinstance(entry, dict) else {"host": entry}
             host, port = split_advertised(str(fields.get("host") or "").removeprefix("tcp://"))
             own = fields | {"host": host} | ({"events_port": port} if port else {})
-            return TypeAdapter(Engine).validate_python(self._defaults | own)
+            return TypeAdapter(EngineEntry).validate_python(self._defaults | own)
         except ValidationError as error:
             raise ConfigError(f"{place}: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
         except ValueError as error:
@@ -116,4 +116,4 @@ class Discovery:
                 self._resolved = []
             raise UnavailableError(f"{name!r} does not resolve: {error}") from None
         family = min(entry[0] for entry in found)  # or an engine with two addresses would count twice
-        self._resolved = [Engine(host=str(entry[4][0]), **self._defaults) for entry in found if entry[0] == family]
+        self._resolved = [EngineEntry(host=str(entry[4][0]), **self._defaults) for entry in found if entry[0] == family]

@@ -11,9 +11,9 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from disagg.contract.reachable import HitRule
-from disagg.index.chains import KEY_MASK
 from disagg.index.changes import DEVICE, EXTERNAL, MAX_GROUPS, TIERS, Change, Cleared, Removed, Stored
 from disagg.index.events import DECODING_ERRORS, MalformedError, unsigned
+from disagg.index.main_group import KEY_MASK
 from disagg.index.tokens import WORD
 
 Json = dict[str, Any]
@@ -77,7 +77,7 @@ class Recovered(NamedTuple):
     problems: list[str]  # one for each event that is left out
 
 
-class Piece(NamedTuple):
+class RankChanges(NamedTuple):
     worker: int
     rank: int
     changes: list[Stored]
@@ -124,7 +124,7 @@ def encode_history(changes: Iterable[tuple[int, Change]]) -> Json:
     return lists
 
 
-def encode_dump(pieces: Iterable[Piece], **fields: int) -> Iterator[bytes]:
+def encode_dump(pieces: Iterable[RankChanges], **fields: int) -> Iterator[bytes]:
     """An object with these fields and the events, in parts that are each quick to make. A part may be empty."""
     yield b"{" + b"".join(b'"%b":%d,' % (name.encode(), value) for name, value in fields.items()) + b'"events":['
     numbers = itertools.count()

@@ -1,13 +1,13 @@
-"""The index of all ranks that have one block size. chains.py has the theory."""
+"""The index of all ranks that have one block size. main_group.py has the theory."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from disagg.index import tokens
-from disagg.index.chains import KEY_MASK, ROOT, STEP
 from disagg.index.changes import TIERS, Change, Cleared, Stored
-from disagg.index.holdings import Holdings
+from disagg.index.main_group import KEY_MASK, ROOT, STEP
+from disagg.index.rank_blocks import RankBlocks
 
 
 class Match(NamedTuple):
@@ -21,26 +21,26 @@ def bits_of(ranks: int) -> Iterator[int]:
         ranks ^= lowest
 
 
-class Index:
+class PrefixIndex:
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
         self.holders: list[dict[int, int]] = [{} for _ in TIERS]
-        self.ranks: dict[int, Holdings] = {}  # by bit
+        self.ranks: dict[int, RankBlocks] = {}  # by bit
         self.hybrid = self.mainless = 0  # the ranks that have other groups, and those that have only such
         self._taken, self._has_bigrams = 0, False
 
-    def add(self, bit: int | None = None) -> Holdings:
+    def add(self, bit: int | None = None) -> RankBlocks:
         bit = bit or ~self._taken & (self._taken + 1)
-        self._taken, self.ranks[bit] = self._taken | bit, Holdings(self.block_size, self.holders, bit)
+        self._taken, self.ranks[bit] = self._taken | bit, RankBlocks(self.block_size, self.holders, bit)
         return self.ranks[bit]
 
-    def remove(self, rank: Holdings) -> None:
+    def remove(self, rank: RankBlocks) -> None:
         self.ranks.pop(rank.bit).apply(Cleared())
         self._taken, self.hybrid, self.mainless = (
             mask & ~rank.bit for mask in (self._taken, self.hybrid, self.mainless)
         )
 
-    def apply(self, rank: Holdings, change: Change) -> bool:
+    def apply(self, rank: RankBlocks, change: Change) -> bool:
         is_placed = rank.apply(change)
         if rank.groups:
             self.hybrid |= rank.bit
@@ -50,20 +50,20 @@ class Index:
 
     def look_up(
         self, packed: bytes, lora: str | None = None, salt: str | None = None, media: Sequence[Sequence[int]] = ()
-    ) -> list["Lookup"]:
+    ) -> list["PrefixLookup"]:
         """No rank matches in more than one."""
         seed = tokens.seed_of(lora, salt)
         kinds = (False, True) if self._has_bigrams else (False,)
         return [
-            Lookup(self, tokens.content_hashes(packed, self.block_size, seed, bigram=bigram, media=media))
+            PrefixLookup(self, tokens.content_hashes(packed, self.block_size, seed, bigram=bigram, media=media))
             for bigram in kinds
         ]
 
 
-class Lookup:
+class PrefixLookup:
     """One prompt. Its blocks are hashed only as far as some rank has them."""
 
-    def __init__(self, index: Index, contents: Iterable[int]) -> None:
+    def __init__(self, index: PrefixIndex, contents: Iterable[int]) -> None:
         self._index, self._keys = index, list[int]()
         self._rest = self._chain(contents)
 

@@ -12,7 +12,7 @@ from disagg.index.sockets import Endpoints
 Ranks = list[tuple[int, bytes]]
 
 
-class Setup(msgspec.Struct):
+class SidecarSettings(msgspec.Struct):
     config: str
 
 
@@ -24,23 +24,23 @@ class Follow(msgspec.Struct, tag=True):
     block_size: int = 0
 
 
-class Ask(msgspec.Struct, tag=True):
+class MatchRequest(msgspec.Struct, tag=True):
     number: int
     tokens: bytes
     salt: str
 
 
-class Answer(msgspec.Struct, tag=True):
+class MatchReply(msgspec.Struct, tag=True):
     number: int
     main: Ranks
     usable: Ranks
 
 
-class Statuses(msgspec.Struct, tag=True):
+class IndexStatuses(msgspec.Struct, tag=True):
     by_row: dict[int, str]
 
 
-Command, Reply = Follow | Ask, Answer | Statuses
+Command, Reply = Follow | MatchRequest, MatchReply | IndexStatuses
 
 
 def encode_ranks(matches: Iterable[Match]) -> Ranks:

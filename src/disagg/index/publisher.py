@@ -20,8 +20,8 @@ from disagg.config.values import host_of, join_address
 from disagg.index import dumps, sockets
 from disagg.index.changes import Change
 from disagg.index.events import END_OF_REPLAY, MalformedError, decode_batch
-from disagg.index.prefixes import Index
-from disagg.index.replica import Replica
+from disagg.index.mirror import CacheMirror
+from disagg.index.prefixes import PrefixIndex
 from disagg.index.sockets import Endpoints
 from disagg.net import bearer
 from disagg.net.addresses import bind, reachable
@@ -46,7 +46,7 @@ class Publisher:
     def __init__(self, pool: PoolConfig, role: str, secret: str | None) -> None:
         self._lock, self._key, self._next = threading.Lock(), sockets.http_key(secret), 0
         self._buffer: deque[tuple[int, bytes, list[Change]]] = deque(maxlen=BUFFERED)
-        self._mirror = Replica(Index(pool.block_size), lambda *_: None)
+        self._mirror = CacheMirror(PrefixIndex(pool.block_size), lambda *_: None)
         host, advertised = host_of(pool.address), pool.advertise and host_of(pool.advertise)
         with contextlib.ExitStack() as stack:
             ports = pool.events.model_dump()
@@ -75,7 +75,7 @@ class Publisher:
                 events = decode_batch(payload).events
                 changes = self._mirror.hear(events)
                 if size := self._mirror.translator.misfit:  # vLLM raises the block size of a model that has state
-                    self._mirror = Replica(Index(size), lambda *_: None)
+                    self._mirror = CacheMirror(PrefixIndex(size), lambda *_: None)
                     changes = self._mirror.hear(events)
             except MalformedError:
                 changes = []  # subscribers count it
@@ -118,9 +118,9 @@ class Publisher:
             newest = self._next - 1
             buffered = list(self._buffer)
             needs_dump = start is None or (start <= newest and start < buffered[0][0])
-            dump = self._mirror.holdings.dump() if needs_dump else iter(())
+            dump = self._mirror.blocks.dump() if needs_dump else iter(())
         if start is None or needs_dump:
-            pieces = (dumps.Piece(0, 0, changes) for changes in dump)
+            pieces = (dumps.RankChanges(0, 0, changes) for changes in dump)
             return [b'{"TreeDump":', *dumps.encode_dump(pieces, last_event_id=newest), b"}"]
         if start > newest:
             answer = {"requested_start": start, "requested_end": end, "newest_available": max(0, newest)}

@@ -19,10 +19,10 @@ from disagg.config.values import join_address
 from disagg.errors import ConfigError, DisaggError, RequestError
 from disagg.index import tokens
 from disagg.index.discovery import Discovery
-from disagg.index.fleet import ConflictError, Fleet, UnknownError
-from disagg.index.holdings import spare_memory
-from disagg.index.prefixes import Lookup
+from disagg.index.prefixes import PrefixLookup
+from disagg.index.rank_blocks import spare_memory
 from disagg.index.recovery import Recovery
+from disagg.index.registry import ConflictError, EngineRegistry, UnknownError
 from disagg.index.sockets import Endpoints
 from disagg.net import web
 from disagg.net.addresses import bind
@@ -82,7 +82,7 @@ class _HashQuery(_Named, kw_only=True):
 
 
 class Indexer(Collector):
-    def __init__(self, config: Config, fleet: Fleet) -> None:
+    def __init__(self, config: Config, fleet: EngineRegistry) -> None:
         self._config, self._fleet, self._registry = config, fleet, CollectorRegistry()
         self._registry.register(self)
         buckets = [scale * 10.0**power for power in range(-5, 0) for scale in (1, 2.5, 5)]
@@ -135,7 +135,7 @@ class Indexer(Collector):
     def _query_by_hash(self, body: bytes) -> Response:
         with self._timer.time():
             pool = self._fleet.pool((query := msgspec.json.decode(body, type=_HashQuery)).name)
-            return _json(pool.score([Lookup(pool.index, query.block_hashes)]))
+            return _json(pool.score([PrefixLookup(pool.index, query.block_hashes)]))
 
     async def _workers(self, request: Request) -> Response:
         wanted = {key: value for key, value in request.query_params.items() if key in ("model_name", "routing_group")}
@@ -184,7 +184,7 @@ def _answering(handle: Callable[[bytes], Response]) -> Callable[[Request], Await
 async def serve_indexer(config: Config) -> None:
     """Serve until cancelled."""
     spare_memory()
-    fleet = Fleet(recovery := Recovery(config.index))
+    fleet = EngineRegistry(recovery := Recovery(config.index))
     with bind(config.index.address, "index.address") as listener:
         discovering = asyncio.create_task(Discovery(config.index, fleet, config.security.secret).run())
         log.info("the indexer is serving on http://%s", join_address(*listener.getsockname()[:2]))

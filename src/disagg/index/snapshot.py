@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from disagg.index.chains import KEY_MASK, LOG_WIDTH, SPARE, STEP, Chains
 from disagg.index.changes import Stored
+from disagg.index.main_group import KEY_MASK, LOG_WIDTH, SPARE, STEP, MainGroup
 from disagg.index.tiers import OtherGroup
 
 PIECE = 256  # blocks that are looked at for one list of changes
@@ -17,7 +17,7 @@ T = TypeVar("T")
 _Row = tuple[int, int, int, int]  # of the log
 
 
-class _Run(NamedTuple):
+class _SharedFields(NamedTuple):
     """What blocks must have in common to share a change."""
 
     copies: tuple[tuple[int, int], ...]  # each tier that holds it, and how many times
@@ -26,7 +26,7 @@ class _Run(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, chains: Chains, groups: Mapping[int, OtherGroup], *, has_main: bool, is_bigram: bool) -> None:
+    def __init__(self, chains: MainGroup, groups: Mapping[int, OtherGroup], *, has_main: bool, is_bigram: bool) -> None:
         self._tiers = {number: tier.copy() for number, tier in enumerate(chains.tiers) if tier.blocks}
         self._columns = [chains.log[column::LOG_WIDTH] for column in range(LOG_WIDTH)]
         self._salts = chains.salts.copy()
@@ -51,7 +51,7 @@ class Snapshot:
                 return key
         return None
 
-    def _parents_first(self) -> Iterator[tuple[_Row, _Run] | None]:
+    def _parents_first(self) -> Iterator[tuple[_Row, _SharedFields] | None]:
         """None for each row that gives nothing, so that the caller can pause however many of those there are."""
         waiting: dict[int, list[_Row]] = {}  # for a parent that was removed and stored again
         for first in zip(*self._columns, strict=True):
@@ -70,15 +70,15 @@ class Snapshot:
                 yield row, self._mark_given(block, follows_rooted=parent_key == _ROOTED)
                 rows += waiting.pop(block, ())
 
-    def _mark_given(self, block: int, *, follows_rooted: bool) -> _Run:
+    def _mark_given(self, block: int, *, follows_rooted: bool) -> _SharedFields:
         copies = [(number, tier.copies_of(block)) for number, tier in self._tiers.items() if block in tier.blocks]
         is_rooted = follows_rooted and copies[0][0] != SPARE
         for number, _ in copies:
             self._tiers[number].blocks[block] = _ROOTED if is_rooted else _DETACHED
-        return _Run(tuple(copies), self._salts.get(block, 0), is_rooted)
+        return _SharedFields(tuple(copies), self._salts.get(block, 0), is_rooted)
 
-    def _main_changes(self, given: Iterable[tuple[_Row, _Run]]) -> list[Stored]:
-        runs: list[tuple[Stored, _Run]] = []
+    def _main_changes(self, given: Iterable[tuple[_Row, _SharedFields]]) -> list[Stored]:
+        runs: list[tuple[Stored, _SharedFields]] = []
         last = None  # the block that a run ends with, and that run
         for (block, parent, content, key), run in given:
             if last != (parent, run):

@@ -21,11 +21,11 @@ from xxhash import xxh3_64_intdigest
 from disagg.errors import DisaggError, PeerLostError
 from disagg.index.changes import Cleared
 from disagg.index.dumps import Recovered
+from disagg.index.event_queue import EventQueue
 from disagg.index.events import AllBlocksCleared, MalformedError, Unreadable, decode_batch, read_frames
-from disagg.index.inbox import Inbox
-from disagg.index.prefixes import Index
+from disagg.index.mirror import CacheMirror
+from disagg.index.prefixes import PrefixIndex
 from disagg.index.recovery import Recovery
-from disagg.index.replica import Replica
 from disagg.index.sockets import Endpoints
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Subscription:
     """It is one `rank` if it has a `bit` or gives dumps. Otherwise each batch may name its own."""
 
     def __init__(
-        self, index: Index, endpoints: Endpoints, recovery: Recovery, *, rank: int = 0, bit: int | None = None
+        self, index: PrefixIndex, endpoints: Endpoints, recovery: Recovery, *, rank: int = 0, bit: int | None = None
     ) -> None:
         self.endpoints, self.counts, self.lost = endpoints, Counter[str](), ""  # the last is why it is degraded
         self._index, self._recovery, self._rank, self._is_one_rank = (
@@ -59,8 +59,8 @@ class Subscription:
             bool(bit or endpoints.recover),
         )
         self._can_recover = bool(endpoints.replay or endpoints.recover)
-        self._inbox, self._warned_at = Inbox(endpoints), dict[str, float]()
-        self.replicas = {rank: Replica(index, self._note, bit)}
+        self._inbox, self._warned_at = EventQueue(endpoints), dict[str, float]()
+        self.mirrors = {rank: CacheMirror(index, self._note, bit)}
         self._expected, self._in_doubt, self._has_connected = 0, False, False
         self._is_recovering = self._can_recover  # until it is known what the publisher already holds
         self._first_digest: int | None = None
@@ -71,15 +71,15 @@ class Subscription:
     @property
     def status(self) -> tuple[str, str]:
         """And what is wrong, if anything."""
-        for size in filter(None, (replica.translator.misfit for replica in self.replicas.values())):
+        for size in filter(None, (replica.translator.misfit for replica in self.mirrors.values())):
             return "misconfigured", f"its blocks have {size} tokens, and the index's {self._index.block_size}"
         return ("degraded", self.lost) if self.lost else ("recovering" if self._is_recovering else "active", "")
 
     def close(self) -> None:
         self._task.cancel()
         self._inbox.close()
-        while self.replicas:
-            self.replicas.popitem()[1].close()
+        while self.mirrors:
+            self.mirrors.popitem()[1].close()
 
     async def _run(self) -> None:
         while True:
@@ -213,7 +213,7 @@ class Subscription:
             for problem in download.problems:
                 self._note("malformed", f"a recovered event is left out: {problem}")
             for change in download.changes:
-                self.replicas[self._rank].apply(change)
+                self.mirrors[self._rank].apply(change)
                 await self._give_way()
             self._expected, self._last_digest = max(self._expected, download.last + 1), None
         self.counts["recovery"] += fetched.last >= 0
@@ -239,14 +239,14 @@ class Subscription:
         if any(isinstance(event, Unreadable) for event in events):
             self._schedule_dump()
 
-    def _replica_for(self, rank: int | None) -> Replica:
+    def _replica_for(self, rank: int | None) -> CacheMirror:
         if rank is None or self._is_one_rank:
             rank = self._rank
-        if rank not in self.replicas:
+        if rank not in self.mirrors:
             if rank >= MAX_RANKS:
                 raise MalformedError(f"its rank is {rank}, and the limit is {MAX_RANKS}")
-            self.replicas[rank] = Replica(self._index, self._note)
-        return self.replicas[rank]
+            self.mirrors[rank] = CacheMirror(self._index, self._note)
+        return self.mirrors[rank]
 
     def _schedule_dump(self) -> None:
         """What could not be read may have been a removal."""
@@ -254,12 +254,12 @@ class Subscription:
             self._retry_at = min(self._retry_at, time.monotonic() + self._recovery.config.resync_interval)
 
     def _forget(self) -> None:
-        for replica in self.replicas.values():
+        for replica in self.mirrors.values():
             replica.restart()
         self._expected, self._last_live, self._in_doubt, self.lost, self._retry_at = 0, -1, False, "", math.inf
 
     def _degrade(self, why: str) -> None:
-        for replica in self.replicas.values():
+        for replica in self.mirrors.values():
             replica.apply(Cleared())
         self.lost = why
         self._note("degraded", why)

@@ -12,8 +12,8 @@ from disagg.coordinator.registry import Member, Registry
 from disagg.coordinator.router import Hits, Router
 from disagg.errors import OverloadedError, RequestError
 from disagg.index.changes import Removed, Stored
-from disagg.index.holdings import Holdings
-from disagg.index.prefixes import Index, Lookup
+from disagg.index.prefixes import PrefixIndex, PrefixLookup
+from disagg.index.rank_blocks import RankBlocks
 from disagg.index.tokens import WORD
 from disagg.net import wire
 from disagg.sizing.trace import Arrival
@@ -23,7 +23,7 @@ _UNBOUNDED = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Cluster:
+class SimulatedPool:
     """A worker computes one prompt at a time, in `overhead` seconds and one more for each `rate` uncached tokens."""
 
     workers: int
@@ -36,7 +36,7 @@ class Cluster:
 
 
 @dataclass
-class Outcome:
+class SimulationResult:
     prompt_tokens: int = 0  # of the requests that were served, as is the next
     cached_tokens: int = 0
     work: list[int] = field(default_factory=list)  # tokens computed, by worker
@@ -48,18 +48,18 @@ class Outcome:
 @dataclass(eq=False)
 class _Worker:
     member: Member
-    holdings: Holdings
+    blocks: RankBlocks
     cache: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the next to be evicted comes first
     queue: deque[tuple[Arrival, list[int]]] = field(default_factory=deque)  # the first is being computed
     queued_tokens: int = 0
 
 
 class Simulation:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._registry, self._index = cluster, Registry(), Index(cluster.block_size)
+    def __init__(self, cluster: SimulatedPool) -> None:
+        self._cluster, self._registry, self._index = cluster, Registry(), PrefixIndex(cluster.block_size)
         self._router = Router(self._registry, RoutingConfig.model_validate({"policy": cluster.policy}), str)
         self._endings: list[tuple[float, int, _Worker, int]] = []
-        self._order, self._outcome = itertools.count(), Outcome(work=[0] * cluster.workers)
+        self._order, self._outcome = itertools.count(), SimulationResult(work=[0] * cluster.workers)
         members = [
             self._join(str(number), pb.ROLE_PREFILL, cluster.cache_tokens, cluster.capacity)
             for number in range(cluster.workers)
@@ -67,7 +67,7 @@ class Simulation:
         self._workers = {member.id: _Worker(member, self._index.add(1 << member.row)) for member in members}
         self._join("decode", pb.ROLE_DECODE, _UNBOUNDED, 0)
 
-    def run(self, arrivals: Iterable[Arrival]) -> Outcome:
+    def run(self, arrivals: Iterable[Arrival]) -> SimulationResult:
         for arrival in arrivals:
             self._finish_until(arrival.time)
             self._route(arrival)
@@ -82,7 +82,7 @@ class Simulation:
         return member
 
     def _route(self, arrival: Arrival) -> None:
-        matches = Lookup(self._index, arrival.blocks).usable()
+        matches = PrefixLookup(self._index, arrival.blocks).usable()
         try:
             pairing = self._router.pair(pb.PairRequest(prompt_tokens=arrival.tokens), Hits(matches, matches))
         except (OverloadedError, RequestError) as error:
@@ -131,8 +131,8 @@ class Simulation:
             worker.cache.move_to_end(block)
         excess = len(worker.cache) - self._cluster.cache_tokens // self._cluster.block_size
         parent = hashes[held - 1] if held else None
-        self._index.apply(worker.holdings, Stored(hashes[held:], parent, contents[held:]))
-        self._index.apply(worker.holdings, Removed([worker.cache.popitem(last=False)[0] for _ in range(excess)]))
+        self._index.apply(worker.blocks, Stored(hashes[held:], parent, contents[held:]))
+        self._index.apply(worker.blocks, Removed([worker.cache.popitem(last=False)[0] for _ in range(excess)]))
 
     def _beat(self, worker: _Worker) -> None:
         self._registry.beat(worker.member, pb.Load(requests=len(worker.queue), queued_tokens=worker.queued_tokens))

@@ -14,7 +14,11 @@ class UnwritableError(StoreError):
     """The store takes no values, but those that it has can still be read."""
 
 
-class Backend(Protocol):
+class MissError(StoreError):
+    """Its only argument is the cause: missing, corrupt, slow or down."""
+
+
+class StoreBackend(Protocol):
     """One thread uses it. A call may block, or raise StoreError or OSError. Anything stored may be lost at any time."""
 
     def check_loads(self) -> None:

@@ -16,10 +16,10 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from disagg.config.schema import StoreConfig
-from disagg.store.backend import Backend, StoreError, UnwritableError
+from disagg.store.backend import MissError, StoreBackend, StoreError, UnwritableError
+from disagg.store.backend_thread import BackendThread
 from disagg.store.embedded import EmbeddedBackend
-from disagg.store.keys import CHECKSUM_BYTES, seal, unseal
-from disagg.store.lane import Lane, MissError
+from disagg.store.keys import CHECKSUM_BYTES, add_checksum, checked_payload
 from disagg.store.mooncake import MooncakeBackend
 
 BATCH_BYTES = 32 * 2**20  # of one call; each has `store.timeout`
@@ -28,13 +28,13 @@ _LONGEST_REST = 30.0
 T = TypeVar("T")
 
 
-def open_backend(config: StoreConfig) -> Backend:
+def open_backend(config: StoreConfig) -> StoreBackend:
     if config.backend == "mooncake":
         return MooncakeBackend(str(config.address), config.protocol, 2 * config.timeout)
     return EmbeddedBackend(config.folder, config.size, config.timeout)
 
 
-class Client:
+class StoreClient:
     """It is thread-safe. `counts` has the values saved and dropped."""
 
     def __init__(self, config: StoreConfig) -> None:
@@ -43,8 +43,8 @@ class Client:
         self._waiting = 0  # bytes
         self._lock = threading.Lock()
         self._rest = self._timeout  # a store may answer lookups and still be slow to read, so slow loads double this
-        self._loads = Lane(open_backend(config), "loads", config.timeout)
-        self._saves = Lane(open_backend(config), "saves", config.timeout)
+        self._loads = BackendThread(open_backend(config), "loads", config.timeout)
+        self._saves = BackendThread(open_backend(config), "saves", config.timeout)
         for lane in (self._loads, self._saves):
             lane.tried.wait(config.timeout)
 
@@ -66,7 +66,7 @@ class Client:
         batches = list(_batches({key: size + CHECKSUM_BYTES for key, size in sizes.items()}))
         for number, batch in enumerate(batches):
             values = self._ask(functools.partial(_get, batch))
-            payloads, corrupt = _unseal_all(batch, values)
+            payloads, corrupt = _check_all(batch, values)
             if corrupt:
                 self._saves.submit(functools.partial(_remove_corrupt, corrupt))
                 for unread in batches[number + 1 :]:  # they may be damaged too
@@ -103,7 +103,7 @@ class Client:
         self._loads.close()
         self._saves.close()
 
-    def _ask(self, job: Callable[[Backend], T]) -> T:
+    def _ask(self, job: Callable[[StoreBackend], T]) -> T:
         if not self._loads.is_well:
             raise MissError("down")
         try:
@@ -120,36 +120,36 @@ class Client:
             self.counts.update(saved=saved, dropped=count - saved - there)
 
 
-def _get(sizes: Mapping[str, int], backend: Backend) -> list[bytes | None]:
+def _get(sizes: Mapping[str, int], backend: StoreBackend) -> list[bytes | None]:
     return backend.get(sizes)
 
 
-def _put(payloads: dict[str, bytes], backend: Backend) -> tuple[int, int]:
+def _put(payloads: dict[str, bytes], backend: StoreBackend) -> tuple[int, int]:
     """How many it saved, and how many were there."""
     new = [key for key, is_there in zip(payloads, backend.exists(list(payloads)), strict=True) if not is_there]
     there = len(payloads) - len(new)
     if not new:
         return 0, there
-    return backend.put({key: seal(key, payloads.pop(key)) for key in new}), there
+    return backend.put({key: add_checksum(key, payloads.pop(key)) for key in new}), there
 
 
-def _remove_corrupt(sizes: Mapping[str, int], backend: Backend) -> None:
+def _remove_corrupt(sizes: Mapping[str, int], backend: StoreBackend) -> None:
     suspects = dict(sizes)
     for _ in range(2):
-        _, suspects = _unseal_all(suspects, backend.get(suspects))
+        _, suspects = _check_all(suspects, backend.get(suspects))
         if not suspects:
             return
     backend.remove(list(suspects))
 
 
-def _unseal_all(sizes: Mapping[str, int], values: list[bytes | None]) -> tuple[list[memoryview], dict[str, int]]:
+def _check_all(sizes: Mapping[str, int], values: list[bytes | None]) -> tuple[list[memoryview], dict[str, int]]:
     """The payloads of the good values, and the part of `sizes` that is corrupt. An absent value is in neither."""
     payloads = []
     corrupt = {}
     for (key, size), value in zip(sizes.items(), values, strict=True):
         if value is None:
             continue
-        payload = unseal(key, value) if len(value) == size else None
+        payload = checked_payload(key, value) if len(value) == size else None
         if payload is None:
             corrupt[key] = size
         else:

@@ -14,7 +14,7 @@ CHECKSUM_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Names:
+class GroupKeys:
     """The keys of one group's blocks on one rank, in the format of vLLM's Mooncake connector.
 
     `hashes` are chained every `hash_block` tokens, from a root that stands for the salt and the LoRA adapter.
@@ -54,18 +54,20 @@ def sharers(layout: Layout, group: Group, rank: int) -> list[int]:
     return [other for other in range(layout.ranks) if share(other) == share(rank)]
 
 
-def names_of(layout: Layout, block_size: int, rank: int) -> list[Names]:
+def group_keys_of(layout: Layout, block_size: int, rank: int) -> list[GroupKeys]:
     """For each group."""
     model, firsts = fingerprint(layout, block_size), (sharers(layout, group, rank)[0] for group in layout.groups)
-    return [Names(VERSION, model, *divmod(first, layout.tensor_parallel)[::-1], n) for n, first in enumerate(firsts)]
+    return [
+        GroupKeys(VERSION, model, *divmod(first, layout.tensor_parallel)[::-1], n) for n, first in enumerate(firsts)
+    ]
 
 
-def seal(key: str, payload: bytes) -> bytes:
+def add_checksum(key: str, payload: bytes) -> bytes:
     """The checksum covers the key too, so a value under another's key does not pass."""
     return _checksum(key, payload) + payload
 
 
-def unseal(key: str, value: bytes) -> memoryview | None:
+def checked_payload(key: str, value: bytes) -> memoryview | None:
     payload = memoryview(value)[CHECKSUM_BYTES:]
     return payload if value[:CHECKSUM_BYTES] == _checksum(key, payload) else None
 

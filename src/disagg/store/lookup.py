@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from disagg.contract.reachable import HitRule, alignment, last_boundary, longest_within
-from disagg.store.keys import Names
+from disagg.store.keys import GroupKeys
 
 
-class Found(NamedTuple):
+class StoreHit(NamedTuple):
     """In tokens."""
 
     length: int = 0
@@ -21,12 +21,12 @@ class Found(NamedTuple):
 
 
 def look_up(
-    groups: Sequence[tuple[HitRule, Sequence[Names]]],
+    groups: Sequence[tuple[HitRule, Sequence[GroupKeys]]],
     hashes: Sequence[bytes],
     limit: int,
     exists: Callable[[list[str]], list[bool]],
     floor: int = 0,
-) -> Found:
+) -> StoreHit:
     """Each group comes with its names on every rank, all of which must have a block. No hit up to `floor` is wanted."""
     reaches = [reach for reach, _ in groups]
     step, hash_block = alignment(reaches), math.gcd(*(reach.block_size for reach in reaches))
@@ -58,11 +58,11 @@ def look_up(
     length, span = full, 1
     while length > floor:
         if all(known[g].get(block) for g in tails for block in reaches[g].needed(length)):
-            return Found(length, full)
+            return StoreHit(length, full)
         ends = range(length, max(floor, length - span * step), -step)
         wanted = {g: sorted({b for end in ends for b in reaches[g].needed(end)} - known[g].keys()) for g in tails}
         for g, present in ask(dict(wanted)).items():
             known[g].update(zip(wanted[g], present, strict=True))
         length = longest_within([reaches[g] for g in tails], length, step, lambda i, b: known[tails[i]].get(b, True))
         span *= 4
-    return Found(0, full)
+    return StoreHit(0, full)

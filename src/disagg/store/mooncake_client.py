@@ -38,7 +38,7 @@ def explain(code: int) -> str:
     return f"it failed with code {code}"
 
 
-class Client:
+class MooncakeClient:
     def __init__(self, host: str, master: str, protocol: str, memory: int) -> None:
         if memory or protocol == "rdma":
             _listen_only_on(host)
@@ -138,7 +138,7 @@ def _serve(pipe: Connection) -> None:
         answer = None
         try:
             if client is None:
-                client = Client(*message)
+                client = MooncakeClient(*message)
             else:
                 answer = getattr(client, message[0])(message[1])
         except (OSError, ImportError) as error:

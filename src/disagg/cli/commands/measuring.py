@@ -133,12 +133,12 @@ def simulate(
     """Replay a trace through the router and the index, to size a prefill pool."""
     from disagg.cli.output import check_plot
     from disagg.cli.simulate import load_trace, run_simulate
-    from disagg.sizing.simulation import Cluster
+    from disagg.sizing.simulation import SimulatedPool
 
     with configured(None):
         check_plot(plot)
         requests = load_trace(trace, block_size, time_unit)
-        cluster = Cluster(
+        cluster = SimulatedPool(
             workers=prefill_workers,
             cache_tokens=cache_tokens,
             policy=policy.value,

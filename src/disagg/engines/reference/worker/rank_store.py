@@ -3,16 +3,16 @@
 from disagg.config.schema import StoreConfig
 from disagg.engines.reference.cache.storage import Storage
 from disagg.engines.reference.worker.commands import LoadFromStore, SaveToStore
-from disagg.store.client import Client
-from disagg.store.keys import names_of, sharers
-from disagg.store.lane import MissError
+from disagg.store.backend import MissError
+from disagg.store.client import StoreClient
+from disagg.store.keys import group_keys_of, sharers
 
 
 class RankStore:
     def __init__(self, config: StoreConfig, storage: Storage, block_size: int, rank: int) -> None:
-        self.client, self._storage, self._rank, layout = Client(config), storage, rank, storage.layout
+        self.client, self._storage, self._rank, layout = StoreClient(config), storage, rank, storage.layout
         self._names = dict(
-            zip((group.name for group in layout.groups), names_of(layout, block_size, rank), strict=True)
+            zip((group.name for group in layout.groups), group_keys_of(layout, block_size, rank), strict=True)
         )
         self._sizes = {group.name: layout.block_bytes(group, rank) for group in layout.groups}
         self._sharers = {group.name: sharers(layout, group, rank) for group in layout.groups}

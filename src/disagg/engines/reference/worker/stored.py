@@ -9,9 +9,9 @@ from disagg.contract.reachable import HitRule
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.engine import ReferenceEngine, uninterrupted
-from disagg.store.client import Client
-from disagg.store.keys import names_of
-from disagg.store.lane import MissError
+from disagg.store.backend import MissError
+from disagg.store.client import StoreClient
+from disagg.store.keys import group_keys_of
 from disagg.store.lookup import look_up
 
 
@@ -25,11 +25,11 @@ class StoreProgress:
 
 
 class StoredPrefixes:
-    def __init__(self, engine: ReferenceEngine, client: Client) -> None:
+    def __init__(self, engine: ReferenceEngine, client: StoreClient) -> None:
         self._engine, self._cache, self._client = engine, engine.cache, client
         self._size, self._retention, layout = engine.cache.block_size, engine.config.store.retention, engine.layout
         self._reaches = {group.name: HitRule.of(group, self._size) for group in layout.groups}
-        by_group = zip(*(names_of(layout, self._size, rank) for rank in range(layout.ranks)), strict=True)
+        by_group = zip(*(group_keys_of(layout, self._size, rank) for rank in range(layout.ranks)), strict=True)
         self._groups = [
             (reach, list(dict.fromkeys(names))) for reach, names in zip(self._reaches.values(), by_group, strict=True)
         ]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from disagg.index.changes import Change
 from disagg.index.events import Event, MalformedError, Unreadable
-from disagg.index.prefixes import Index
+from disagg.index.prefixes import PrefixIndex
 from disagg.index.translator import Drop, Translator
 
 
-class Replica:
-    def __init__(self, index: Index, drop: Drop, bit: int | None = None) -> None:
+class CacheMirror:
+    def __init__(self, index: PrefixIndex, drop: Drop, bit: int | None = None) -> None:
         self._index = index
         self._drop = drop
         self._start(bit)
@@ -27,20 +27,20 @@ class Replica:
 
     def apply(self, change: Change) -> None:
         self.translator.learn(change)
-        if not self._index.apply(self.holdings, change):
+        if not self._index.apply(self.blocks, change):
             self._drop("orphan", "stored blocks follow one that it never announced, or removed long ago")
 
     def restart(self) -> None:
         """Forget its groups too."""
         self.close()
-        self._start(self.holdings.bit)
+        self._start(self.blocks.bit)
 
     def close(self) -> None:
-        self._index.remove(self.holdings)
+        self._index.remove(self.blocks)
 
     def _start(self, bit: int | None) -> None:
-        self.holdings = self._index.add(bit)
-        self.translator = Translator(self._index.block_size, self._drop, self.holdings.salt_of)
+        self.blocks = self._index.add(bit)
+        self.translator = Translator(self._index.block_size, self._drop, self.blocks.salt_of)
 
     def _translate(self, event: Event | Unreadable) -> Change | None:
         if isinstance(event, Unreadable):

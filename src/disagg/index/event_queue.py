@@ -13,7 +13,7 @@ MAX_BYTES = 256 * 2**20  # waiting to be read. Past that the oldest are dropped,
 _BURST = 256
 
 
-class Inbox:
+class EventQueue:
     """Each item is a message's frames, or None where a connection was made. It must be made in an event loop."""
 
     def __init__(self, endpoints: Endpoints) -> None:

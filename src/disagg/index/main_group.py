@@ -28,7 +28,7 @@ LOG_WIDTH = 4  # a block's hash, its parent's (its own, if it has none), its con
 REMEMBERED = 1024  # removed blocks, at least; a large rank remembers a sixteenth of its size
 
 
-class Chains:
+class MainGroup:
     def __init__(self, holders: Sequence[dict[int, int]], bit: int) -> None:
         self.tiers = [Tier() for _ in range(SPARE + 1)]  # with each block its key, or None
         self.salts: dict[int, int] = {}  # by engine hash, since vLLM names a salt only on a prompt's first block

@@ -17,17 +17,17 @@ from disagg.net.children import spawn
 from disagg.v1 import coordinator_pb2 as pb
 
 log = logging.getLogger(__name__)
-PATIENCE = 0.02  # seconds, after which a request is routed by load
+LOOKUP_SECONDS = 0.02  # seconds, after which a request is routed by load
 _RESTART_SECONDS = 1.0
 _UNTRUSTED = ("degraded", "misconfigured")
 
 
-class Hints:
+class IndexClient:
     def __init__(self, config: Config, registry: Registry) -> None:
         self._config, self._registry, self._numbers = config, registry, itertools.count()
         self._writer: asyncio.StreamWriter | None = None
         self._is_wanted = asyncio.Event()
-        self._asked: dict[int, asyncio.Future[protocol.Answer | None]] = {}
+        self._asked: dict[int, asyncio.Future[protocol.MatchReply | None]] = {}
         self._overdue: int | None = None  # until it is answered, nothing more is asked
         self._statuses: dict[int, str] = {}
         self._trusted, self.missed = -1, 0
@@ -63,8 +63,8 @@ class Hints:
         if self._overdue is None:
             number, loop = next(self._numbers), asyncio.get_running_loop()
             self._asked[number] = waiting = loop.create_future()
-            protocol.write(self._writer, protocol.Ask(number, request.tokens, request.cache_salt))
-            timer = loop.call_later(PATIENCE, self._give_up, number)
+            protocol.write(self._writer, protocol.MatchRequest(number, request.tokens, request.cache_salt))
+            timer = loop.call_later(LOOKUP_SECONDS, self._give_up, number)
             answer = await waiting
             timer.cancel()
         self.missed += answer is None
@@ -88,11 +88,11 @@ class Hints:
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer, decoder = writer, msgspec.msgpack.Decoder(protocol.Reply)
         try:
-            protocol.write(writer, protocol.Setup(self._config.index.model_dump_json()))
+            protocol.write(writer, protocol.SidecarSettings(self._config.index.model_dump_json()))
             for member in self._registry.rows.values():
                 self.joined(member)
             while True:
-                if isinstance(reply := await protocol.read(reader, decoder), protocol.Statuses):
+                if isinstance(reply := await protocol.read(reader, decoder), protocol.IndexStatuses):
                     self._statuses = reply.by_row
                     self._trusted = ~sum(1 << row for row, status in reply.by_row.items() if status in _UNTRUSTED)
                     continue
@@ -110,6 +110,6 @@ class Hints:
             self._overdue = number
             self._answer(number, None)
 
-    def _answer(self, number: int, answer: protocol.Answer | None) -> None:
+    def _answer(self, number: int, answer: protocol.MatchReply | None) -> None:
         if (waiting := self._asked.pop(number, None)) and not waiting.done():
             waiting.set_result(answer)

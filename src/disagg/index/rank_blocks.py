@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from disagg.contract.reachable import HitRule, alignment, longest_within
-from disagg.index.chains import SPARE, Chains
 from disagg.index.changes import DEVICE, Change, Removed, Stored
+from disagg.index.main_group import SPARE, MainGroup
 from disagg.index.snapshot import Snapshot
 from disagg.index.tiers import OtherGroup
 
@@ -25,13 +25,13 @@ def spare_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
-class Holdings:
+class RankBlocks:
     def __init__(self, block_size: int, holders: Sequence[dict[int, int]], bit: int) -> None:
         self.bit = bit
         self.groups: dict[int, OtherGroup] = {}
         self.has_main = False  # until it does, the other groups' tokens say which prefix each hash stands for
         self._size = block_size
-        self._chains = Chains(holders, bit)
+        self._chains = MainGroup(holders, bit)
         self._is_bigram = False
 
     def __len__(self) -> int:

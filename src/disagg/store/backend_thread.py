@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
-from disagg.store.backend import Backend, StoreError
+from disagg.store.backend import MissError, StoreBackend, StoreError
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.5
@@ -18,21 +18,17 @@ _OUTAGE_GAP_SECONDS = 60.0  # failures that are closer together than this are on
 T = TypeVar("T")
 
 
-class MissError(StoreError):
-    """Its only argument is the cause: missing, corrupt, slow or down."""
-
-
-class Lane:
+class BackendThread:
     """While it has a `fault`, its backend is checked twice a second and given nothing else."""
 
-    def __init__(self, backend: Backend, work: Literal["loads", "saves"], timeout: float) -> None:
+    def __init__(self, backend: StoreBackend, work: Literal["loads", "saves"], timeout: float) -> None:
         self.fault: Exception | None = StoreError("it has not been tried yet")
         self.tried = threading.Event()
         self._backend = backend
         self._work = work
         self._timeout = timeout
         self._check = backend.check_loads if work == "loads" else backend.check_saves
-        self._jobs: queue.SimpleQueue[tuple[Callable[[Backend], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[StoreBackend], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._rest_until = 0.0
         self._failed_at = -math.inf
         self._has_warned = False
@@ -42,7 +38,7 @@ class Lane:
     def is_well(self) -> bool:
         return self.fault is None
 
-    def submit(self, job: Callable[[Backend], T]) -> Future[T]:
+    def submit(self, job: Callable[[StoreBackend], T]) -> Future[T]:
         future = Future[T]()
         self._jobs.put((job, future))
         return future
@@ -92,7 +88,7 @@ class Lane:
             self.fault = None
         self.tried.set()
 
-    def _do(self, job: Callable[[Backend], Any], future: Future[Any]) -> None:
+    def _do(self, job: Callable[[StoreBackend], Any], future: Future[Any]) -> None:
         if not self.is_well:
             future.set_exception(MissError("down"))
             return

@@ -10,9 +10,9 @@ import zmq
 
 from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.index import dumps
-from disagg.index.prefixes import Index, Lookup, bits_of
+from disagg.index.mirror import CacheMirror
+from disagg.index.prefixes import PrefixIndex, PrefixLookup, bits_of
 from disagg.index.recovery import Recovery
-from disagg.index.replica import Replica
 from disagg.index.sockets import Endpoints
 from disagg.index.subscription import Subscription
 
@@ -31,22 +31,22 @@ class UnknownError(DisaggError):
 
 
 @dataclass
-class Pool:
-    index: Index
+class ModelIndex:
+    index: PrefixIndex
     subscriptions: dict[tuple[int, int], Subscription] = field(default_factory=dict)  # by instance and rank
     _labels: dict[int, tuple[str, str]] = field(default_factory=dict)  # the same, by bit
 
-    def ranks(self) -> Iterator[tuple[int, int, Replica]]:
+    def ranks(self) -> Iterator[tuple[int, int, CacheMirror]]:
         for (instance, _), subscription in self.subscriptions.items():
-            yield from ((instance, rank, replica) for rank, replica in subscription.replicas.items())
+            yield from ((instance, rank, replica) for rank, replica in subscription.mirrors.items())
 
-    def dump(self) -> Iterator[dumps.Piece]:
+    def dump(self) -> Iterator[dumps.RankChanges]:
         """Each rank is given as it is when its turn comes, and one that has gone by then holds nothing."""
         for instance, rank, replica in list(self.ranks()):
-            for changes in replica.holdings.dump():
-                yield dumps.Piece(instance, rank, changes)
+            for changes in replica.blocks.dump():
+                yield dumps.RankChanges(instance, rank, changes)
 
-    def score(self, lookups: list[Lookup]) -> Json:
+    def score(self, lookups: list[PrefixLookup]) -> Json:
         """In tokens. Each tier's score includes the faster ones."""
         scores: dict[str, dict[str, int]] = {}
         instances: dict[str, Json] = {}
@@ -75,25 +75,23 @@ class Pool:
 
     def _label(self, bit: int) -> tuple[str, str]:
         if bit not in self._labels:
-            self._labels = {
-                replica.holdings.bit: (str(instance), str(rank)) for instance, rank, replica in self.ranks()
-            }
+            self._labels = {replica.blocks.bit: (str(instance), str(rank)) for instance, rank, replica in self.ranks()}
         return self._labels[bit]
 
 
-class Fleet:
+class EngineRegistry:
     def __init__(self, recovery: Recovery) -> None:
         self._recovery = recovery
-        self.pools: dict[Name, Pool] = {}
+        self.pools: dict[Name, ModelIndex] = {}
 
-    def pool(self, name: Name) -> Pool:
+    def pool(self, name: Name) -> ModelIndex:
         if name not in self.pools:
             raise UnknownError("no indexer for model={} routing_group={}".format(*name))
         return self.pools[name]
 
     def register(self, name: Name, block_size: int, instance: int, ranks: Mapping[int, Endpoints]) -> None:
         """All of `ranks`, or none."""
-        pool = self.pools.get(name) or Pool(Index(block_size))
+        pool = self.pools.get(name) or ModelIndex(PrefixIndex(block_size))
         for endpoints in ranks.values():
             endpoints.check()
         if block_size != pool.index.block_size:
