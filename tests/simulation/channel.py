@@ -45,7 +45,7 @@ class Channel:
         self._wire.on_closed[self._side] = self._fence
         listener.on_connected(["tcp"])
 
-    def receive(self, region, framing, note, mark=None):
+    def receive(self, region, framing, note, cuda_event=None):
         self._flows[stream := next(self._ids)] = Flow(addresses_of(region))
         self._frame(lambda: self.peer._opened(stream, note))
         if self._world.happens("repeated message", 0.02):
@@ -56,14 +56,14 @@ class Channel:
     def cancel(self, stream):
         self._frame(lambda: self.peer.end(stream, b""))
 
-    def send(self, stream, region, framing, ready, mark=None):
+    def send(self, stream, region, framing, ready, cuda_event=None):
         if flow := self._flows.get(stream):
             flow.addresses = addresses_of(region)
             if flow.addresses and self._world.happens("short send", 0.02):
                 del flow.addresses[self._world.rng.randrange(len(flow.addresses)) :]
             self.advance(stream, ready)
 
-    def advance(self, stream, ready, mark=None):
+    def advance(self, stream, ready, cuda_event=None):
         if flow := self._flows.get(stream):
             flow.ready = ready // CELL
             if not flow.reading:

@@ -86,14 +86,14 @@ class Agent:
         """
         with self._call(ticket):
             return self._offers.offer(
-                ticket, piece, ticket.cut if computed is None else computed, pin, self._peers.mark
+                ticket, piece, ticket.cut if computed is None else computed, pin, self._peers.record_event
             )
 
     def receive(self, ticket: Ticket, piece: Slice, source: str | Sequence[str]) -> Receive:
         """Fill the blocks of `piece` from the agent at `source`, or from one for each of its ranks, in rank order."""
         sources = _addresses(source)
         with self._call(ticket):
-            receive = Receive(ticket, piece, self._memory, self._lock, self._clock, self._peers.mark())
+            receive = Receive(ticket, piece, self._memory, self._lock, self._clock, self._peers.record_event())
             self._receives.add(receive)
             receive.add_done_callback(self._receives.remove)
             receive._start(self._claims, sources, self._peers.dial)

@@ -16,7 +16,7 @@ from disagg.net import wire
 from disagg.transfer import processes
 from disagg.transfer.lowering import Lowering
 from disagg.transfer.memory import Memory
-from disagg.transport.channel import Channel, Framing, Listener, Mark, Region
+from disagg.transport.channel import Channel, CudaEvent, Framing, Listener, Region
 from disagg.transport.fabric import path_of
 from disagg.v1 import transfer_pb2 as pb
 
@@ -93,11 +93,13 @@ class Link(Listener):
             raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", sources, ranks)
         return [lane.source_rank for lane in self.route.lanes if lane.destination_rank == self._rank]
 
-    def receive(self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open, mark: Mark | None) -> Stream:
+    def receive(
+        self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open, cuda_event: CudaEvent | None
+    ) -> Stream:
         if self.error:
             raise self.error
         stream = self.channel.receive(
-            self._lowering.region(manifest, piece), self.framing, note.SerializeToString(), mark
+            self._lowering.region(manifest, piece), self.framing, note.SerializeToString(), cuda_event
         )
         self._owners[stream] = owner
         return Stream(self, stream)
@@ -106,8 +108,8 @@ class Link(Listener):
         """Tell the source something of a handoff that is not being asked for."""
         self.channel.receive(_NO_MEMORY, self.framing, note.SerializeToString())
 
-    def send(self, stream: Stream, manifest: Manifest, piece: Slice, ready: int, mark: Mark | None) -> None:
-        self.channel.send(stream.id, self._lowering.region(manifest, piece), self.framing, ready, mark)
+    def send(self, stream: Stream, manifest: Manifest, piece: Slice, ready: int, cuda_event: CudaEvent | None) -> None:
+        self.channel.send(stream.id, self._lowering.region(manifest, piece), self.framing, ready, cuda_event)
 
     def end(self, stream: Stream, note: pb.End) -> None:
         self.channel.end(stream.id, note.SerializeToString())

@@ -11,7 +11,7 @@ from disagg.net import wire
 from disagg.transfer.control import Control
 from disagg.transfer.link import Stream
 from disagg.transfer.send import Pin, Run, Send
-from disagg.transport.channel import Mark
+from disagg.transport.channel import CudaEvent
 from disagg.v1 import contract_pb2, transfer_pb2
 
 REMEMBERED = 16384  # ended tickets; presenting an older one again waits for `queue_timeout` instead of failing at once
@@ -27,7 +27,7 @@ class Offers:
         self._ended: OrderedDict[tuple[str, int], contract_pb2.Failure | None] = OrderedDict()
 
     def offer(
-        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, mark: Callable[[], Mark | None]
+        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, record_event: Callable[[], CudaEvent | None]
     ) -> Send:
         send = self._find(ticket)
         if send is None or send._declared:
@@ -35,7 +35,7 @@ class Offers:
             with send._failing():
                 raise wire.decode_failure(self._refusal(ticket))
         else:
-            send._declare(ticket, piece, computed, pin, mark)
+            send._declare(ticket, piece, computed, pin, record_event)
         return send
 
     def accept(self, stream: Stream, note: bytes) -> Send | None:

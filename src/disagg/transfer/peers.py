@@ -18,7 +18,7 @@ from disagg.transfer import processes
 from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
 from disagg.transfer.pool import Pool
 from disagg.transport import shortages
-from disagg.transport.channel import Channel, Mark
+from disagg.transport.channel import Channel, CudaEvent
 from disagg.transport.fabric import Fabric
 from disagg.transport.segments import Mapping, Segment
 from disagg.v1 import transfer_pb2 as pb
@@ -136,9 +136,9 @@ class Peers(service.TransferServicer):
         self._fabric.close()
         self.forget_closed()
 
-    def mark(self) -> Mark | None:
+    def record_event(self) -> CudaEvent | None:
         """Where the calling thread's work on the pool's device has got to."""
-        return self._fabric.stager.kernels.mark() if self._fabric.stager else None
+        return self._fabric.stager.kernels.record_event() if self._fabric.stager else None
 
     def Connect(self, request: pb.Hello, context: grpc.ServicerContext) -> pb.HelloReply:
         try:

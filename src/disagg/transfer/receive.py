@@ -14,7 +14,7 @@ from disagg.net import wire
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Link, Stream
 from disagg.transfer.memory import Memory
-from disagg.transport.channel import Mark
+from disagg.transport.channel import CudaEvent
 from disagg.v1 import transfer_pb2 as pb
 
 
@@ -50,11 +50,11 @@ class Receive(Handoff):
         memory: Memory,
         lock: threading.RLock,
         clock: Callable[[], float],
-        mark: Mark | None,
+        cuda_event: CudaEvent | None,
     ) -> None:
         super().__init__(ticket, lock)
         self._piece, self._memory, self._clock = piece, memory, clock
-        self._started_at, self._mark = clock(), mark
+        self._started_at, self._cuda_event = clock(), cuda_event
         self._landed: dict[Stream, tuple[pb.Seal, int, int]] = {}  # with the size and checksum of what came
 
     def _start(self, claims: Claims, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
@@ -92,7 +92,7 @@ class Receive(Handoff):
         self._move(Event.POST)
         for link in links:
             request = pb.Open(ticket=ticket, slice=piece, manifest=self._manifest.digest(link.lane))
-            self._streams.add(link.receive(self, self._manifest, self._piece, request, self._mark))
+            self._streams.add(link.receive(self, self._manifest, self._piece, request, self._cuda_event))
 
     def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         self._streams.discard(stream)
@@ -127,7 +127,7 @@ class Receive(Handoff):
 
     def _let_go(self) -> None:
         self._landed.clear()
-        self._mark = None
+        self._cuda_event = None
 
     def _stop(self, stream: Stream, error: HandoffError) -> None:
         stream.link.channel.cancel(stream.id)

@@ -15,7 +15,7 @@ from disagg.net import wire
 from disagg.transfer.control import Control
 from disagg.transfer.handoff import Handoff, Receipt
 from disagg.transfer.link import Stream
-from disagg.transport.channel import Mark
+from disagg.transport.channel import CudaEvent
 from disagg.v1 import transfer_pb2 as pb
 
 Run = Callable[[Callable[[], None]], None]  # does work that may block, some time later
@@ -45,8 +45,8 @@ class Send(Handoff):
         self._waiting_since = self._asked_at = self._computed_at = clock()
         self._declared = False
         self._pin: Pin | None = None
-        self._new_mark: Callable[[], Mark | None] = _no_mark
-        self._mark: Mark | None = None  # the engine's work up to the progress
+        self._record_event: Callable[[], CudaEvent | None] = _no_event
+        self._cuda_event: CudaEvent | None = None  # the engine's work up to the progress
         self._progress = ChunkProgress(ticket.cut)
         self._requests: dict[Stream, pb.Open] = {}
         self._read: dict[Stream, tuple[int, int]] = {}  # size and checksum
@@ -60,17 +60,17 @@ class Send(Handoff):
             if self.done():
                 return
             self._progress.advance(computed, last=last)
-            self._computed_at, self._mark = self._clock(), self._new_mark()
+            self._computed_at, self._cuda_event = self._clock(), self._record_event()
             if self._state is State.SENDING:
                 for stream in self._streams:
-                    stream.link.channel.advance(stream.id, self._ready(stream), self._mark)
+                    stream.link.channel.advance(stream.id, self._ready(stream), self._cuda_event)
                 self._seal_if_read()
 
     def _declare(
-        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, new_mark: Callable[[], Mark | None]
+        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, record_event: Callable[[], CudaEvent | None]
     ) -> None:
         self.ticket, self._piece, self._pin, self._declared = ticket, piece, pin, True
-        self._progress, self._new_mark = ChunkProgress(ticket.cut), new_mark
+        self._progress, self._record_event = ChunkProgress(ticket.cut), record_event
         if computed:
             self.advance(computed)
         self._validate_if_matched()
@@ -121,7 +121,7 @@ class Send(Handoff):
                 if self._state is State.VALIDATING:
                     self._move(Event.APPROVE)
                     for stream in self._streams:
-                        stream.link.send(stream, self._manifest, self._piece, self._ready(stream), self._mark)
+                        stream.link.send(stream, self._manifest, self._piece, self._ready(stream), self._cuda_event)
 
     def _ready(self, stream: Stream) -> int:
         return sum(self._manifest.group_bytes(stream.link.lane, self._progress.computed))
@@ -161,12 +161,12 @@ class Send(Handoff):
         self._read.clear()
         self._control = None
         self._pin = None
-        self._mark = None
-        self._new_mark = _no_mark
+        self._cuda_event = None
+        self._record_event = _no_event
 
     def _stop(self, stream: Stream, error: HandoffError) -> None:
         stream.link.end(stream, pb.End(failure=wire.encode_failure(error)))
 
 
-def _no_mark() -> None:
+def _no_event() -> None:
     return None

@@ -68,7 +68,7 @@ class Staging(enum.IntEnum):
     DEVICE = 2
 
 
-class Mark(Protocol):
+class CudaEvent(Protocol):
     """A point in the work that an engine has queued on its device."""
 
     def query(self) -> bool:
@@ -148,7 +148,7 @@ class Channel:
                 self._mapping = mapping
                 self.mapped = True
 
-    def receive(self, region: Region, framing: Framing, note: bytes, mark: Mark | None = None) -> int:
+    def receive(self, region: Region, framing: Framing, note: bytes, cuda_event: CudaEvent | None = None) -> int:
         """Open a stream into `region`, which must stay valid until it has finished. Returns its id."""
         self._open(stream := next(self._stream_ids), region, framing, note)
         return stream
@@ -157,11 +157,13 @@ class Channel:
         """Stop receiving. Messages already sent still land, until the stream has finished."""
         self._submit(self._loop.COMMAND_CANCEL, stream, 0)
 
-    def send(self, stream: int, region: Region, framing: Framing, ready: int, mark: Mark | None = None) -> None:
+    def send(
+        self, stream: int, region: Region, framing: Framing, ready: int, cuda_event: CudaEvent | None = None
+    ) -> None:
         """Start to send `region`, of which the first `ready` bytes may be read."""
         self._submit(self._loop.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS))
 
-    def advance(self, stream: int, ready: int, mark: Mark | None = None) -> None:
+    def advance(self, stream: int, ready: int, cuda_event: CudaEvent | None = None) -> None:
         self._submit(self._loop.COMMAND_ADVANCE, stream, ready)
 
     def post(self, stream: int, address: int) -> None:

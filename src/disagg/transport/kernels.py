@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from disagg.transport.channel import Mark, Region
+from disagg.transport.channel import CudaEvent, Region
 
 
 class Kernels(Protocol):
-    """Work may be queued, and is then done by `finish`. All but `mark` is called on one thread."""
+    """Work may be queued, and is then done by `finish`. All but `record_event` is called on one thread."""
 
     on_device: bool
 
-    def mark(self) -> Mark | None: ...
+    def record_event(self) -> CudaEvent | None: ...
     def adopt_thread(self) -> None: ...
     def allocate(self, size: int) -> tuple[int, object]:
         """An address, and what keeps it valid."""
@@ -62,7 +62,7 @@ class HostKernels:
     def __init__(self, loop: Any) -> None:
         self._loop = loop
 
-    def mark(self) -> None:
+    def record_event(self) -> None:
         return None
 
     def adopt_thread(self) -> None:

@@ -5,12 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from disagg.transport.channel import Channel, Context, Framing, Listener, Mark, Region, Staging
+from disagg.transport.channel import Channel, Context, CudaEvent, Framing, Listener, Region, Staging
 from disagg.transport.staging import Job, Stager
 
 
 class StagedChannel(Channel):
-    """A `mark` says what of the engine's queued work must be done before the pool is touched."""
+    """A `cuda_event` says what of the engine's queued work must be done before the pool is touched."""
 
     def __init__(self, context: Context, gpu: int, stager: Stager) -> None:
         super().__init__(context, gpu, Staging.DEVICE if stager.kernels.on_device else Staging.HOST)
@@ -19,19 +19,21 @@ class StagedChannel(Channel):
     def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
         super().connect(address, link, _Relay(self, self._stager, listener, self._closed), ping, stall_timeout)
 
-    def receive(self, region: Region, framing: Framing, note: bytes, mark: Mark | None = None) -> int:
-        self._begin(stream := next(self._stream_ids), False, region, framing, (2**63, mark))
+    def receive(self, region: Region, framing: Framing, note: bytes, cuda_event: CudaEvent | None = None) -> int:
+        self._begin(stream := next(self._stream_ids), False, region, framing, (2**63, cuda_event))
         self._open(stream, region, framing, note)
         return stream
 
-    def send(self, stream: int, region: Region, framing: Framing, ready: int, mark: Mark | None = None) -> None:
-        self._begin(stream, True, region, framing, (ready, mark))
+    def send(
+        self, stream: int, region: Region, framing: Framing, ready: int, cuda_event: CudaEvent | None = None
+    ) -> None:
+        self._begin(stream, True, region, framing, (ready, cuda_event))
         super().send(stream, region, framing, ready)
 
-    def advance(self, stream: int, ready: int, mark: Mark | None = None) -> None:
+    def advance(self, stream: int, ready: int, cuda_event: CudaEvent | None = None) -> None:
         jobs = self._stager.jobs
         self._stager.between_rounds(
-            lambda: job.marks.append((ready, mark)) if (job := jobs.get((self, stream))) else None
+            lambda: job.cuda_events.append((ready, cuda_event)) if (job := jobs.get((self, stream))) else None
         )
         super().advance(stream, ready)
 
@@ -41,9 +43,9 @@ class StagedChannel(Channel):
             self._closed.wait()
 
     def _begin(
-        self, stream: int, sending: bool, region: Region, framing: Framing, mark: tuple[int, Mark | None]
+        self, stream: int, sending: bool, region: Region, framing: Framing, cuda_event: tuple[int, CudaEvent | None]
     ) -> None:
-        job = Job(self, stream, self._stager.rings[sending], sending, region, framing, deque([mark]))
+        job = Job(self, stream, self._stager.rings[sending], sending, region, framing, deque([cuda_event]))
         self._stager.between_rounds(lambda: self._closed.is_set() or self._stager.jobs.setdefault((self, stream), job))
 
 

@@ -22,7 +22,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from disagg.transport.channel import Channel, Framing, Mark, Region
+from disagg.transport.channel import Channel, CudaEvent, Framing, Region
 from disagg.transport.kernels import Kernels, Locator
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Job:
     sending: bool
     region: Region
     framing: Framing
-    marks: deque[tuple[int, Mark | None]]  # the engine's work that the bytes up to each count wait for
+    cuda_events: deque[tuple[int, CudaEvent | None]]  # the engine's work that the bytes up to each count wait for
     safe: int = 0  # as far as that work is known to be done
     allowed: int = 0
     posted: int = 0
@@ -111,7 +111,7 @@ class Stager:
                 afterwards += ((job, action) for action in (*self._retire(job), *self._post(job)))
             except Exception:
                 self._break(job)
-            waiting |= bool(job.marks)
+            waiting |= bool(job.cuda_events)
         try:
             self.kernels.finish()
             for _, action in afterwards:
@@ -149,8 +149,8 @@ class Stager:
 
     def _post(self, job: Job) -> list[Callable[[], object]]:
         actions: list[Callable[[], object]] = []
-        while job.marks and (job.marks[0][1] is None or job.marks[0][1].query()):
-            job.safe = job.marks.popleft()[0]
+        while job.cuda_events and (job.cuda_events[0][1] is None or job.cuda_events[0][1].query()):
+            job.safe = job.cuda_events.popleft()[0]
         while len(job.held) < job.framing.in_flight and (start := job.posted) < job.locator.size:
             length = min(job.framing.message_size, job.locator.size - start)
             if start + length > min(job.allowed, job.safe):

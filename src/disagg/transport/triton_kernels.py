@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from disagg.transport.channel import Mark, Region
+from disagg.transport.channel import CudaEvent, Region
 from disagg.transport.kernels import Locator
 
 _ELEMENTS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
@@ -110,7 +110,7 @@ class TritonKernels:
         self.on_device = self._device.type == "cuda"
         self._stream = torch.cuda.Stream(self._device, priority=-1) if self.on_device else None
 
-    def mark(self) -> Mark | None:
+    def record_event(self) -> CudaEvent | None:
         return torch.cuda.current_stream(self._device).record_event() if self.on_device else None
 
     def adopt_thread(self) -> None:
