@@ -19,10 +19,12 @@ def test_a_handoff_commits_only_after_its_slow_stage_and_touches_no_other(agent)
     source, destination = Worker(layout(stages=(1, 1))), Worker(layout())
     senders, receiver, tables = [agent(pool) for pool in source.pools], agent(destination.pools[0]), source.tables(32)
     source.write(tables, range(32))
-    x, y, piece = {"full": [0, 1, 2, 3]}, {"full": [4, 5, 6, 7]}, source.slice(tables, 32)
-    fast, slow = (sender.send(Ticket("x", 32), piece, computed=n) for sender, n in zip(senders, (32, 8), strict=True))
+    x, y, kv_slice = {"full": [0, 1, 2, 3]}, {"full": [4, 5, 6, 7]}, source.slice(tables, 32)
+    fast, slow = (
+        sender.send(Ticket("x", 32), kv_slice, computed=n) for sender, n in zip(senders, (32, 8), strict=True)
+    )
     for sender in senders:
-        sender.send(Ticket("y", 32), piece)
+        sender.send(Ticket("y", 32), kv_slice)
     addresses = [sender.address for sender in senders]
     first, second = (
         receiver.receive(Ticket(n, 32), destination.slice(t, 32), addresses) for n, t in (("x", x), ("y", y))

@@ -26,7 +26,7 @@ from disagg.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 
 LAYOUT = layout(attention(), attention("window", (4,), window=12), recurrent())
 SOURCE = Worker(LAYOUT)
-PIECE = SOURCE.slice(SOURCE.tables(32), 32)
+KV_SLICE = SOURCE.slice(SOURCE.tables(32), 32)
 # A changed address could name any host. UCX's own address is parsed by UCX, not by us.
 LEFT_ALONE = {"address", "transfer_addresses", "http_address", "ucx_address"}
 INTEGERS = st.sampled_from([0, 1, -1, 2, 3, 7, 31, 33, 255, 2**16, 2**31 - 1, -(2**31)])
@@ -91,7 +91,7 @@ def coordinator(cluster):
 @examples
 @given(st.data())
 def test_declarations_to_the_coordinator(coordinator, data):
-    side = coordinator_pb2.Declaration(layout=wire.encode_layout(LAYOUT), slice=wire.encode_slice(PIECE))
+    side = coordinator_pb2.Declaration(layout=wire.encode_layout(LAYOUT), slice=wire.encode_slice(KV_SLICE))
     sound = coordinator_pb2.ValidateRequest(ticket=wire.encode_ticket(Ticket("t", 32)), source=side, destination=side)
     assert not coordinator.Validate(sound).HasField("failure")
     reply = coordinator.Validate(spoilt(sound, data), timeout=60)
@@ -116,7 +116,9 @@ def test_greetings_and_notes_to_an_agent(agent):
     source, peer, tickets = agent(SOURCE.pools[0], path="shm", queue_timeout="50ms"), RawPeer(), iter(range(10**6))
     _, hello = source._peers._greeting(7)
     stub, route = TransferStub(grpc.insecure_channel(source.address)), Route(LAYOUT, LAYOUT)
-    request = transfer_pb2.Open(slice=wire.encode_slice(PIECE), manifest=Manifest(route, PIECE).digest(route.lanes[0]))
+    request = transfer_pb2.Open(
+        slice=wire.encode_slice(KV_SLICE), manifest=Manifest(route, KV_SLICE).digest(route.lanes[0])
+    )
 
     @settings(examples, max_examples=60)
     @given(st.data())
@@ -128,7 +130,7 @@ def test_greetings_and_notes_to_an_agent(agent):
             assert isinstance(wire.decode_failure(reply.failure), ContractError)
             return
         peer.connect(reply.hello.ucx_address)
-        send = source.send(ticket := Ticket(str(next(tickets)), 32), PIECE)
+        send = source.send(ticket := Ticket(str(next(tickets)), 32), KV_SLICE)
         request.ticket.CopyFrom(wire.encode_ticket(ticket))
         note = spoilt(request, data).SerializeToString()
         peer.frame(greeting.link, peer.loop.OPEN, 1, 0, data.draw(st.sampled_from([note, note, note[:-3]])))

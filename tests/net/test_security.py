@@ -89,11 +89,11 @@ def test_tls_keeps_out_plain_callers_and_mutual_tls_other_certificates(llama, ce
 def test_agents_pair_only_with_the_same_token(agent):
     source, destination = Worker(layout()), Worker(layout())
     source.write(tables := source.tables(16), range(16))
-    sender, piece = agent(source.pools[0], security=SecurityConfig(token="a")), source.slice(tables, 16)
-    sender.send(ticket := Ticket("h", 16), piece)
+    sender, kv_slice = agent(source.pools[0], security=SecurityConfig(token="a")), source.slice(tables, 16)
+    sender.send(ticket := Ticket("h", 16), kv_slice)
     with pytest.raises(PeerLostError, match="UNAUTHENTICATED"):
-        agent(destination.pools[0]).receive(ticket, piece, sender.address).wait(60)
-    agent(destination.pools[0], security=SecurityConfig(token="a")).receive(ticket, piece, sender.address).wait(60)
+        agent(destination.pools[0]).receive(ticket, kv_slice, sender.address).wait(60)
+    agent(destination.pools[0], security=SecurityConfig(token="a")).receive(ticket, kv_slice, sender.address).wait(60)
     assert destination.holds_only(tables, range(16))
 
 

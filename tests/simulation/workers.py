@@ -183,9 +183,9 @@ class Prefill(Worker):
             if not self.cache.admit(table, tokens, ticket.cut, ticket.cut):
                 return
             skip = ticket.cut if self.world.happens("short slice", 0.03) else 0
-            piece = Slice.of(self.layout, tokens, table.blocks, cut=ticket.cut, skip=skip)
-            pin = BlockPin(self.cache, piece, table.root, tokens)
-            sends = [rank.offers.offer(ticket, piece, table.computed, pin, lambda: None) for rank in self.ranks]
+            kv_slice = Slice.of(self.layout, tokens, table.blocks, cut=ticket.cut, skip=skip)
+            pin = BlockPin(self.cache, kv_slice, table.root, tokens)
+            sends = [rank.offers.offer(ticket, kv_slice, table.computed, pin, lambda: None) for rank in self.ranks]
             self.cluster.sends.setdefault(ticket, []).append(sends)
             job.send, job.is_computing = Joint(self, sends, job.reply), True
         stop = self.cache.chunk_end(table, ticket.cut, 5) if table.computed < ticket.cut else 0
@@ -251,8 +251,8 @@ class Decode(Worker):
     def _fetch(self, request):
         pairing, table = request.job.pairing, request.table
         ticket, prefill = wire.decode_ticket(pairing.ticket), self.cluster.processes[pairing.prefill.id]
-        piece = Slice.of(self.layout, request.tokens, table.blocks, cut=ticket.cut, skip=table.reused)
-        receives = [Receive(ticket, piece, rank.memory, rank.lock, self.clock, None) for rank in self.ranks]
+        kv_slice = Slice.of(self.layout, request.tokens, table.blocks, cut=ticket.cut, skip=table.reused)
+        receives = [Receive(ticket, kv_slice, rank.memory, rank.lock, self.clock, None) for rank in self.ranks]
         for rank, receive in zip(self.ranks, receives, strict=True):
             receive._start(rank.claims, pairing.prefill.transfer_addresses, rank.dial)
         call, message = Wire(self, prefill), wire.prefill_request(request.job)

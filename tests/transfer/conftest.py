@@ -16,11 +16,11 @@ class Rig:
         self.sender = agent(self.source.pools[0], **source or {})
         self.receiver = agent(self.destination.pools[0], **destination or {})
 
-    def send(self, piece=None, ticket=None, **options):
-        return self.sender.send(ticket or self.ticket, piece or self.offered, **options)
+    def send(self, kv_slice=None, ticket=None, **options):
+        return self.sender.send(ticket or self.ticket, kv_slice or self.offered, **options)
 
-    def receive(self, piece=None, ticket=None):
-        return self.receiver.receive(ticket or self.ticket, piece or self.wanted, self.sender.address)
+    def receive(self, kv_slice=None, ticket=None):
+        return self.receiver.receive(ticket or self.ticket, kv_slice or self.wanted, self.sender.address)
 
     def has_arrived(self):
         return self.destination.holds_only(self.tables, range(32))

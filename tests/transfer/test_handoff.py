@@ -209,10 +209,10 @@ def test_groups_that_alias_one_storage_cannot_be_given_the_same_bytes(agent):
     both = layout(attention("a"), attention("b"))
     source, storage = Worker(both), torch.zeros(2, 2, 32, 8, 2, 16, dtype=torch.int32)
     sender, views = agent(source.pools[0]), {"k": storage[0], "v": storage[1]}
-    receiver, piece = agent(Pool(both, {"a": views, "b": views})), source.slice({"a": [1], "b": [1]}, 8)
+    receiver, kv_slice = agent(Pool(both, {"a": views, "b": views})), source.slice({"a": [1], "b": [1]}, 8)
     with pytest.raises(ContractError, match="DUPLICATE_BLOCK"):
-        receiver.receive(Ticket("same", 8), piece, sender.address).wait(60)
-    sender.send(Ticket("apart", 8), piece)
+        receiver.receive(Ticket("same", 8), kv_slice, sender.address).wait(60)
+    sender.send(Ticket("apart", 8), kv_slice)
     receiver.receive(Ticket("apart", 8), source.slice({"a": [1], "b": [2]}, 8), sender.address).wait(60)
     assert storage.any(dim=(0, 1, 3, 4, 5)).nonzero().flatten().tolist() == [1, 2]
 

@@ -42,11 +42,11 @@ def run_rank(pipe, layout, rank, shard):
     }
     with Agent(Pool(layout, given, rank=rank)) as agent:
         pipe.send(agent.address)
-        piece = Slice.of(layout, PROMPT, tables, cut=TICKET.cut)
+        kv_slice = Slice.of(layout, PROMPT, tables, cut=TICKET.cut)
         if shard:
-            send = agent.send(TICKET, piece, computed=20)
+            send = agent.send(TICKET, kv_slice, computed=20)
             send.advance(TICKET.cut)
-        receipt = (send if shard else agent.receive(TICKET, piece, pipe.recv())).wait(60)
+        receipt = (send if shard else agent.receive(TICKET, kv_slice, pipe.recv())).wait(60)
         pipe.send((receipt, {key: tensor[places[key[0]]].numpy() for key, tensor in tensors.items()}))
         pipe.recv()  # a source that is done may yet be dialled by a late rank
 

@@ -31,8 +31,10 @@ def assert_refused_before_anything_moves(rig, violation, *values, offered=None, 
     rig.assert_next_handoff_works()
 
 
-def with_blocks(piece, **lists):
-    return dataclasses.replace(piece, blocks=piece.blocks | {name: np.array(ids, int) for name, ids in lists.items()})
+def with_blocks(kv_slice, **lists):
+    return dataclasses.replace(
+        kv_slice, blocks=kv_slice.blocks | {name: np.array(ids, int) for name, ids in lists.items()}
+    )
 
 
 @pytest.mark.parametrize("side", ["offered", "wanted"])

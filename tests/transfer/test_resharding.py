@@ -96,8 +96,8 @@ def test_every_destination_byte_is_written_once_and_no_other_is_touched(source, 
     for lane in route.lanes:
         reader, writer = case.source.pools[lane.source_rank], case.destination.pools[lane.destination_rank]
         reads, writes = (
-            byte_addresses(Lowering(pool._memory, route, lane, writer._memory.orders).region(manifest, piece))
-            for pool, piece in ((reader, case.offered), (writer, case.wanted))
+            byte_addresses(Lowering(pool._memory, route, lane, writer._memory.orders).region(manifest, kv_slice))
+            for pool, kv_slice in ((reader, case.offered), (writer, case.wanted))
         )
         assert len(writes) == sum(manifest.group_bytes(lane))
         for read, write in zip(reads, writes, strict=True):

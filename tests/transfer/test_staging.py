@@ -43,13 +43,13 @@ def test_a_ring_of_two_messages_drains_handoffs_both_ways_while_others_wait_for_
     sends, receives = [], []
     for number in range(3):
         for one, other in ((0, 1), (1, 0)):
-            ticket, piece = (
+            ticket, kv_slice = (
                 Ticket(f"{one}-{number}", cut),
                 sides[one].write(tables[number], range(cut)).slice(tables[number], cut),
             )
             wanted = sides[other].slice(tables[3 + number], cut)
             receives.append(agents[other].receive(ticket, wanted, agents[one].address))
-            sends.append(agents[one].send(ticket, piece, computed=0 if number == 0 else cut))
+            sends.append(agents[one].send(ticket, kv_slice, computed=0 if number == 0 else cut))
     assert [receive.wait(60).messages for receive in receives[2:]] == [10] * 4
     for send in sends[:2]:
         send.advance(cut)

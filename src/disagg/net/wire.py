@@ -89,9 +89,9 @@ def decode_ticket(message: pb.Ticket) -> Ticket:
     return Ticket(message.handoff_id, message.cut, message.attempt)
 
 
-def encode_slice(piece: Slice) -> pb.Slice:
-    blocks = {group: np.asarray(ids, "<i8").tobytes() for group, ids in piece.blocks.items()}
-    return pb.Slice(**{**vars(piece), "blocks": blocks})
+def encode_slice(kv_slice: Slice) -> pb.Slice:
+    blocks = {group: np.asarray(ids, "<i8").tobytes() for group, ids in kv_slice.blocks.items()}
+    return pb.Slice(**{**vars(kv_slice), "blocks": blocks})
 
 
 def decode_slice(message: pb.Slice) -> Slice:

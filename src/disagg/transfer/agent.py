@@ -78,22 +78,22 @@ class Agent:
         """How many messages were dropped for naming a handoff or a link that is over."""
         return self._offers.stale + self._peers.stale_frames
 
-    def send(self, ticket: Ticket, piece: Slice, *, computed: int | None = None, pin: Pin | None = None) -> Send:
-        """Offer `piece` to the destination that presents `ticket`, now or within `queue_timeout`.
+    def send(self, ticket: Ticket, kv_slice: Slice, *, computed: int | None = None, pin: Pin | None = None) -> Send:
+        """Offer `kv_slice` to the destination that presents `ticket`, now or within `queue_timeout`.
 
         To send while prefill goes on, give the tokens `computed` so far and call `advance` after each chunk.
         What has been computed must stay unchanged until the send is done. Without a `pin`, the caller vouches for that.
         """
         with self._call(ticket):
             return self._offers.offer(
-                ticket, piece, ticket.cut if computed is None else computed, pin, self._peers.record_event
+                ticket, kv_slice, ticket.cut if computed is None else computed, pin, self._peers.record_event
             )
 
-    def receive(self, ticket: Ticket, piece: Slice, source: str | Sequence[str]) -> Receive:
-        """Fill the blocks of `piece` from the agent at `source`, or from one for each of its ranks, in rank order."""
+    def receive(self, ticket: Ticket, kv_slice: Slice, source: str | Sequence[str]) -> Receive:
+        """Fill the blocks of `kv_slice` from the agent at `source`, or from one for each of its ranks, in rank order."""
         sources = _addresses(source)
         with self._call(ticket):
-            receive = Receive(ticket, piece, self._memory, self._lock, self._clock, self._peers.record_event())
+            receive = Receive(ticket, kv_slice, self._memory, self._lock, self._clock, self._peers.record_event())
             self._receives.add(receive)
             receive.add_done_callback(self._receives.remove)
             receive._start(self._claims, sources, self._peers.dial)

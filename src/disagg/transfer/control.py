@@ -37,5 +37,5 @@ class CoordinatorControl:
             raise wire.decode_failure(reply.failure)
 
 
-def _declare(layout: Layout, piece: Slice) -> pb.Declaration:
-    return pb.Declaration(layout=wire.encode_layout(layout), slice=wire.encode_slice(piece))
+def _declare(layout: Layout, kv_slice: Slice) -> pb.Declaration:
+    return pb.Declaration(layout=wire.encode_layout(layout), slice=wire.encode_slice(kv_slice))

@@ -94,12 +94,12 @@ class Link(Listener):
         return [lane.source_rank for lane in self.route.lanes if lane.destination_rank == self._rank]
 
     def receive(
-        self, owner: Owner, manifest: Manifest, piece: Slice, note: pb.Open, cuda_event: CudaEvent | None
+        self, owner: Owner, manifest: Manifest, kv_slice: Slice, note: pb.Open, cuda_event: CudaEvent | None
     ) -> Stream:
         if self.error:
             raise self.error
         stream = self.channel.receive(
-            self._lowering.region(manifest, piece), self.framing, note.SerializeToString(), cuda_event
+            self._lowering.region(manifest, kv_slice), self.framing, note.SerializeToString(), cuda_event
         )
         self._owners[stream] = owner
         return Stream(self, stream)
@@ -108,8 +108,10 @@ class Link(Listener):
         """Tell the source something of a handoff that is not being asked for."""
         self.channel.receive(_NO_MEMORY, self.framing, note.SerializeToString())
 
-    def send(self, stream: Stream, manifest: Manifest, piece: Slice, ready: int, cuda_event: CudaEvent | None) -> None:
-        self.channel.send(stream.id, self._lowering.region(manifest, piece), self.framing, ready, cuda_event)
+    def send(
+        self, stream: Stream, manifest: Manifest, kv_slice: Slice, ready: int, cuda_event: CudaEvent | None
+    ) -> None:
+        self.channel.send(stream.id, self._lowering.region(manifest, kv_slice), self.framing, ready, cuda_event)
 
     def end(self, stream: Stream, note: pb.End) -> None:
         self.channel.end(stream.id, note.SerializeToString())

@@ -22,9 +22,9 @@ class Lowering:
         counts = [len(table) for table in tables]
         self._first_runs = np.array([[sum(counts[:index]), count] for index, count in enumerate(counts)], np.uint64)
 
-    def region(self, manifest: Manifest, piece: Slice) -> Region:
-        """`piece` is this side's slice, and must have been validated: its ids become addresses."""
-        rows = manifest.locate(self._groups, piece)
+    def region(self, manifest: Manifest, kv_slice: Slice) -> Region:
+        """`kv_slice` is this side's slice, and must have been validated: its ids become addresses."""
+        rows = manifest.locate(self._groups, kv_slice)
         units = np.empty((len(rows), 4), np.uint64)
         firsts = self._first_runs[0] if len(self._groups) == 1 else self._first_runs[rows[:, 0]].T
         for column, values in enumerate((*firsts, rows[:, 1], rows[:, 2])):  # numpy keeps the GIL for short columns

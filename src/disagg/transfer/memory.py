@@ -67,10 +67,10 @@ class Memory:
             tables.append(np.column_stack(np.broadcast_arrays(starts, view.strides["block"], token_stride, length)))
         return _merge(np.concatenate(tables))
 
-    def check_destination(self, piece: Slice) -> None:
+    def check_destination(self, kv_slice: Slice) -> None:
         """Refuse a slice in which two groups' blocks are the same bytes."""
         if self._aliased:
-            ranges = np.concatenate([self._byte_ranges(group, piece.blocks[group]) for group in self._aliased])
+            ranges = np.concatenate([self._byte_ranges(group, kv_slice.blocks[group]) for group in self._aliased])
             if (address := _first_overlap(ranges)) is not None:
                 field = f"the count of byte {address:#x} in the blocks of {' and '.join(self._aliased)}"
                 raise ContractError(Violation.DUPLICATE_BLOCK, field, "2 or more", 1)

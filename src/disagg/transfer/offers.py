@@ -27,7 +27,12 @@ class Offers:
         self._ended: OrderedDict[tuple[str, int], contract_pb2.Failure | None] = OrderedDict()
 
     def offer(
-        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, record_event: Callable[[], CudaEvent | None]
+        self,
+        ticket: Ticket,
+        kv_slice: Slice,
+        computed: int,
+        pin: Pin | None,
+        record_event: Callable[[], CudaEvent | None],
     ) -> Send:
         send = self._find(ticket)
         if send is None or send._declared:
@@ -35,7 +40,7 @@ class Offers:
             with send._failing():
                 raise wire.decode_failure(self._refusal(ticket))
         else:
-            send._declare(ticket, piece, computed, pin, record_event)
+            send._declare(ticket, kv_slice, computed, pin, record_event)
         return send
 
     def accept(self, stream: Stream, note: bytes) -> Send | None:

@@ -46,21 +46,21 @@ class Receive(Handoff):
     def __init__(
         self,
         ticket: Ticket,
-        piece: Slice,
+        kv_slice: Slice,
         memory: Memory,
         lock: threading.RLock,
         clock: Callable[[], float],
         cuda_event: CudaEvent | None,
     ) -> None:
         super().__init__(ticket, lock)
-        self._piece, self._memory, self._clock = piece, memory, clock
+        self._kv_slice, self._memory, self._clock = kv_slice, memory, clock
         self._started_at, self._cuda_event = clock(), cuda_event
         self._landed: dict[Stream, tuple[pb.Seal, int, int]] = {}  # with the size and checksum of what came
 
     def _start(self, claims: Claims, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
         with self._failing():
-            check_sides(self.ticket.cut, side := Side("destination", self._memory.layout, self._piece))
-            self._memory.check_destination(self._piece)
+            check_sides(self.ticket.cut, side := Side("destination", self._memory.layout, self._kv_slice))
+            self._memory.check_destination(self._kv_slice)
             claims.take(side.ids)
             self.add_done_callback(lambda _: claims.release(side.ids))
 
@@ -88,11 +88,11 @@ class Receive(Handoff):
             if link.peer_rank != rank or link.route.source != first.route.source:
                 found = f"rank {link.peer_rank}" + (" of another layout" if link.peer_rank == rank else "")
                 raise ContractError(Violation.GEOMETRY_MISMATCH, f"source {rank}", found, f"rank {rank} of one worker")
-        self._manifest, piece = Manifest(first.route, self._piece), wire.encode_slice(self._piece)
+        self._manifest, kv_slice = Manifest(first.route, self._kv_slice), wire.encode_slice(self._kv_slice)
         self._move(Event.POST)
         for link in links:
-            request = pb.Open(ticket=ticket, slice=piece, manifest=self._manifest.digest(link.lane))
-            self._streams.add(link.receive(self, self._manifest, self._piece, request, self._cuda_event))
+            request = pb.Open(ticket=ticket, slice=kv_slice, manifest=self._manifest.digest(link.lane))
+            self._streams.add(link.receive(self, self._manifest, self._kv_slice, request, self._cuda_event))
 
     def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         self._streams.discard(stream)
@@ -117,7 +117,7 @@ class Receive(Handoff):
                 raise ContractError(Violation.STALE_TICKET, "the sealed ticket", sealed, self.ticket)
             check_seal(
                 Seal(seal.content, seal.seed_position, seal.manifest, seal.size, seal.checksum),
-                Seal(self._piece.content, self.ticket.cut, self._manifest.digest(stream.link.lane), size, checksum),
+                Seal(self._kv_slice.content, self.ticket.cut, self._manifest.digest(stream.link.lane), size, checksum),
             )
         waited = max(seal.waited for seal, _, _ in self._landed.values())
         links, elapsed = [stream.link for stream in self._landed], self._clock() - self._started_at - waited

@@ -33,7 +33,7 @@ class Send(Handoff):
     """Made by `Agent.send`. Success means that the handoff was sealed; only the destination knows if it committed."""
 
     # It exists from the first of `Agent.send` and the destination's request. This comes with the former...
-    _piece: Slice
+    _kv_slice: Slice
     # ...and this when the handoff is approved.
     _manifest: Manifest
 
@@ -67,9 +67,14 @@ class Send(Handoff):
                 self._seal_if_read()
 
     def _declare(
-        self, ticket: Ticket, piece: Slice, computed: int, pin: Pin | None, record_event: Callable[[], CudaEvent | None]
+        self,
+        ticket: Ticket,
+        kv_slice: Slice,
+        computed: int,
+        pin: Pin | None,
+        record_event: Callable[[], CudaEvent | None],
     ) -> None:
-        self.ticket, self._piece, self._pin, self._declared = ticket, piece, pin, True
+        self.ticket, self._kv_slice, self._pin, self._declared = ticket, kv_slice, pin, True
         self._progress, self._record_event = ChunkProgress(ticket.cut), record_event
         if computed:
             self.advance(computed)
@@ -108,8 +113,10 @@ class Send(Handoff):
             request = next(iter(requests.values()))
             wanted = wire.decode_slice(request.slice)
             if control is not None:
-                control.validate(self.ticket, (route.source, self._piece), (route.destination, wanted))
-            validate(route, self.ticket.cut, self._piece, wanted)  # whatever others say: ids are about to be addresses
+                control.validate(self.ticket, (route.source, self._kv_slice), (route.destination, wanted))
+            validate(
+                route, self.ticket.cut, self._kv_slice, wanted
+            )  # whatever others say: ids are about to be addresses
             self._manifest = Manifest(route, wanted)
             for stream, other in requests.items():
                 if other.slice != request.slice or stream.link.route.destination != route.destination:
@@ -121,7 +128,7 @@ class Send(Handoff):
                 if self._state is State.VALIDATING:
                     self._move(Event.APPROVE)
                     for stream in self._streams:
-                        stream.link.send(stream, self._manifest, self._piece, self._ready(stream), self._cuda_event)
+                        stream.link.send(stream, self._manifest, self._kv_slice, self._ready(stream), self._cuda_event)
 
     def _ready(self, stream: Stream) -> int:
         return sum(self._manifest.group_bytes(stream.link.lane, self._progress.computed))
@@ -140,8 +147,8 @@ class Send(Handoff):
         for stream, (size, checksum) in self._read.items():
             seal = pb.Seal(
                 ticket=wire.encode_ticket(self.ticket),
-                content=self._piece.content,
-                seed_position=self._piece.seed_position,
+                content=self._kv_slice.content,
+                seed_position=self._kv_slice.seed_position,
                 manifest=self._manifest.digest(stream.link.lane),
                 size=size,
                 checksum=checksum,

@@ -31,7 +31,7 @@ def test_each_chunk_travels_while_the_next_is_computed(cluster, kimi, monkeypatc
     def watch():
         (receive,) = cluster.engines["decode-0"].agent._receives
         first = cluster.engines["decode-0"].ranks.own.storage.tensors["mla"]["values"][
-            :, receive._piece.blocks["mla"][0]
+            :, receive._kv_slice.blocks["mla"][0]
         ]
         landed.append(eventually(lambda: not first.isnan().any()) and not receive.done())
 
