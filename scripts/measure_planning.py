@@ -14,7 +14,7 @@ from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
 from disagg.contract.validation import Side, check_sides, validate
 from disagg.net import wire
-from disagg.transfer.lowering import Lowering
+from disagg.transfer.regions import RegionBuilder
 
 LAYERS, BLOCK_SIZE = 80, 16
 
@@ -35,15 +35,15 @@ def measure(tokens):
         [lane for lane in route.lanes if lane.destination_rank == 0],
         {"full": random.sample(range(blocks), blocks)},
     )
-    writers = [Lowering(memories[1], route, lane, memories[1].orders) for lane in lanes]  # once for each link
-    reader = Lowering(memories[0], route, lanes[0], memories[1].orders)
+    writers = [RegionBuilder(memories[1], route, lane, memories[1].orders) for lane in lanes]  # once for each link
+    reader = RegionBuilder(memories[0], route, lanes[0], memories[1].orders)
 
     def destination():
         piece = Slice.of(route.destination, prompt, tables, cut=tokens)
         check_sides(tokens, Side("destination", route.destination, piece))
         manifest = Manifest(route, piece)
-        for lane, lowering in zip(lanes, writers, strict=True):
-            manifest.digest(lane), lowering.region(manifest, piece)
+        for lane, builder in zip(lanes, writers, strict=True):
+            manifest.digest(lane), builder.region(manifest, piece)
         return wire.encode_slice(piece)
 
     def source():

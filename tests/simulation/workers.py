@@ -15,7 +15,7 @@ from disagg.net import wire
 from disagg.transfer.handoff import blame
 from disagg.transfer.link import PROTOCOL, Link
 from disagg.transfer.offers import Offers
-from disagg.transfer.receive import Claims, Receive
+from disagg.transfer.receive import ClaimedBlocks, Receive
 from disagg.v1 import coordinator_pb2, transfer_pb2
 from disagg.v1 import worker_pb2 as pb
 from simulation.channel import Channel
@@ -39,7 +39,7 @@ class Rank:
         self.offers = Offers(
             self.lock, process, process.clock, lambda work: process.after(process.world.latency(), work)
         )
-        self.claims, self._links = Claims(memory.layout), {}
+        self.claims, self._links = ClaimedBlocks(memory.layout), {}
         orders = [transfer_pb2.AxisOrder(group=g, tensor=t, axes=axes) for (g, t), axes in memory.orders.items()]
         framing = {"checksum": True, "stall_timeout": STALL, "message_size": 1024, "in_flight": 4}
         self.hello = transfer_pb2.Hello(protocol=PROTOCOL, layout=layout, rank=memory.rank, orders=orders, **framing)

@@ -15,7 +15,7 @@ from disagg import Group, TensorSpec, Ticket
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
 from disagg.contract.validation import validate
-from disagg.transfer.lowering import Lowering
+from disagg.transfer.regions import RegionBuilder
 
 SECTIONS = {"x": 4, "b": 2, "c": 2}  # heads in each part of a conv window, as in Mamba2
 
@@ -96,7 +96,7 @@ def test_every_destination_byte_is_written_once_and_no_other_is_touched(source, 
     for lane in route.lanes:
         reader, writer = case.source.pools[lane.source_rank], case.destination.pools[lane.destination_rank]
         reads, writes = (
-            byte_addresses(Lowering(pool._memory, route, lane, writer._memory.orders).region(manifest, kv_slice))
+            byte_addresses(RegionBuilder(pool._memory, route, lane, writer._memory.orders).region(manifest, kv_slice))
             for pool, kv_slice in ((reader, case.offered), (writer, case.wanted))
         )
         assert len(writes) == sum(manifest.group_bytes(lane))

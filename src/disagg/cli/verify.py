@@ -20,7 +20,7 @@ from disagg.config.values import format_size
 from disagg.contract.layout import Layout
 from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import DisaggError
-from disagg.gateway.backend import Backend
+from disagg.gateway.cluster_client import ClusterClient
 from disagg.launch.cluster import Cluster
 from disagg.launch.interrupts import interruptible
 from disagg.launch.ports import apart
@@ -128,21 +128,21 @@ def _shown(cases: list[Case], doing: str, progress: Console) -> Any:
 
 
 async def _generate(config: Config, cases: list[Case], limit: int, progress: Console) -> None:
-    backend = Backend(config)
+    client = ClusterClient(config)
     audit = all(config.pool(role).engine == "reference" for role in ROLES)  # vLLM does not show its cache or logits
     new_tokens = NEW_TOKENS_WITH_DRAFTS if config.decode.drafts else NEW_TOKENS
     for case in _shown(cases, "running them disaggregated", progress):
         sampling = pb.Sampling(max_tokens=min(new_tokens, limit - len(case.prompt)), ignore_eos=True, logprobs=0)
         try:
             request = pb.GenerateRequest(pairing=case.pairing, tokens=case.prompt, sampling=sampling, audit=audit)
-            async for reply in backend.generate(request):
+            async for reply in client.generate(request):
                 if reply.HasField("audit"):
                     case.audit = reply.audit
                 else:
                     case.tokens.append(reply.token)
         except DisaggError as error:
             case.error = str(error)
-    await backend.close()
+    await client.close()
 
 
 def _gateway_agrees(cluster: Cluster, case: Case) -> bool:

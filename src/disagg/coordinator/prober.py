@@ -7,7 +7,7 @@ import time
 
 import grpc
 
-from disagg.coordinator.registry import Pair, Registry
+from disagg.coordinator.registry import Registry, WorkerPair
 from disagg.errors import DisaggError, PeerLostError
 from disagg.net import rpc, wire
 from disagg.v1.worker_pb2_grpc import MonitorStub
@@ -37,7 +37,7 @@ class Prober:
                     async with asyncio.timeout(_POLL_SECONDS if self._registry.unproven else None):
                         await self._woken.wait()
 
-    async def _probe(self, pair: Pair) -> None:
+    async def _probe(self, pair: WorkerPair) -> None:
         decode = pair.decode.worker.peer
         failure: DisaggError | None = None
         try:

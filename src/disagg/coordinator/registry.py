@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from disagg.contract.route import Route
-from disagg.coordinator.table import Table
+from disagg.coordinator.table import WorkerTable
 from disagg.errors import ConfigError, ContractError, DisaggError
 from disagg.net import wire
 from disagg.v1 import contract_pb2
@@ -32,7 +32,7 @@ class Member:
     load: pb.Load = field(default_factory=pb.Load)
     ready: bool = False
     row: int = -1  # in the table, while it is ready
-    pairs: dict["Member", "Pair"] = field(default_factory=dict, repr=False)
+    pairs: dict["Member", "WorkerPair"] = field(default_factory=dict, repr=False)
     partners: dict["Member", None] = field(default_factory=dict, repr=False)  # of those, the ones that may serve
     _partner_rows: NDArray[np.intp] | None = None
 
@@ -48,7 +48,7 @@ class Member:
 
 
 @dataclass(eq=False)
-class Pair:
+class WorkerPair:
     prefill: Member
     decode: Member
     probe_at: float = 0.0  # infinite while a probe runs
@@ -73,8 +73,8 @@ class Registry:
     def __init__(self) -> None:
         self.on_lost: Callable[[Member], None] = lambda _: None
         self.members: dict[str, Member] = {}
-        self.table, self.rows = Table(), dict[int, Member]()
-        self.unproven: dict[Pair, None] = {}
+        self.table, self.rows = WorkerTable(), dict[int, Member]()
+        self.unproven: dict[WorkerPair, None] = {}
         self._ready: dict[int, dict[Member, None]] = {pb.ROLE_PREFILL: {}, pb.ROLE_DECODE: {}}
 
     def ready(self, role: int) -> list[Member]:
@@ -132,14 +132,14 @@ class Registry:
             pair.set_serving(False)
             pair.probe_at = 0.0
 
-    def begin_probes(self, now: float, most: int) -> list[Pair]:
+    def begin_probes(self, now: float, most: int) -> list[WorkerPair]:
         """Each must be answered with `end_probe`."""
         due = list(itertools.islice((pair for pair in self.unproven if pair.probe_at <= now), most))
         for pair in due:
             pair.probe_at = math.inf
         return due
 
-    def end_probe(self, pair: Pair, failure: DisaggError | None, now: float) -> None:
+    def end_probe(self, pair: WorkerPair, failure: DisaggError | None, now: float) -> None:
         if pair not in self.unproven:  # one of its workers has gone
             return
         pair.failure, pair.failures = failure, pair.failures + 1 if failure else 0
@@ -166,7 +166,9 @@ class Registry:
             wanted = min(PARTNERS, len(others))
             for member in [member for member in members if len(member.pairs) < wanted]:
                 free = sorted((other for other in others if other not in member.pairs), key=lambda o: len(o.pairs))
-                pairs = (Pair(member, other) if members is prefills else Pair(other, member) for other in free)
+                pairs = (
+                    WorkerPair(member, other) if members is prefills else WorkerPair(other, member) for other in free
+                )
                 fitting = (p for p in pairs if isinstance(route_between(p.prefill.layout, p.decode.layout), Route))
                 for pair in itertools.islice(fitting, wanted - len(member.pairs)):
                     pair.prefill.pairs[pair.decode] = pair.decode.pairs[pair.prefill] = pair

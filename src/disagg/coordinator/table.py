@@ -12,7 +12,7 @@ from disagg.v1 import coordinator_pb2 as pb
 Mask = NDArray[np.bool_]
 
 
-class Table:
+class WorkerTable:
     """A worker keeps its row for as long as it is ready. That is also its bit in the index."""
 
     def __init__(self) -> None:

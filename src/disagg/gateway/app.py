@@ -17,11 +17,11 @@ from disagg.config.schema import ROLES, Config
 from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import DisaggError, RequestError, UnavailableError
 from disagg.gateway.admission import Admission
-from disagg.gateway.answers import Answer, Delta, Stops
 from disagg.gateway.attempts import Attempts
-from disagg.gateway.backend import Backend
 from disagg.gateway.choices import Choices
+from disagg.gateway.cluster_client import ClusterClient
 from disagg.gateway.metrics import Metrics, Timer
+from disagg.gateway.outputs import Delta, OutputProcessor, Stops
 from disagg.gateway.replies import (
     DONE,
     ChatReply,
@@ -52,7 +52,7 @@ class Gateway:
         self._metrics = Metrics()
         self._model = coordinator_pb2.Model(name=config.model.name, config_digest=checkpoint.config_digest)
         self._created, self._was_complete = int(time.time()), False
-        self.backend = Backend(config)
+        self.cluster = ClusterClient(config)
 
         self.app = FastAPI(openapi_url=None)
         self.app.post("/v1/completions")(self._completions)
@@ -84,7 +84,7 @@ class Gateway:
         return {"object": "list", "data": [model]}
 
     async def _health(self) -> Response:
-        status = await self.backend.status(refresh=False)
+        status = await self.cluster.status(refresh=False)
         ready = [worker["role"] for worker in describe_status(status)["workers"] if worker["state"] == "ready"]
         is_full = all(ready.count(role) >= self._config.pool(role).workers for role in ROLES)
         self._was_complete |= is_full and not status.probing
@@ -93,19 +93,19 @@ class Gateway:
         return JSONResponse({"status": "unavailable" if self._was_complete else "starting"}, 503)
 
     async def _status(self) -> Json:
-        return describe_status(await self.backend.status(refresh=True))
+        return describe_status(await self.cluster.status(refresh=True))
 
     async def _render_metrics(self) -> Response:
         status = coordinator_pb2.StatusReply()
         with contextlib.suppress(UnavailableError):
-            status = await self.backend.status(refresh=True)
+            status = await self.cluster.status(refresh=True)
         return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
 
     async def _length_limit(self, body: bytes) -> int | None:
         """The most tokens that any worker holds, if the text may be so long that tokenizing all of it would be slow."""
         if len(body) <= LONG_TEXT:
             return None
-        return max((w.worker.max_tokens for w in (await self.backend.status(refresh=False)).workers), default=None)
+        return max((w.worker.max_tokens for w in (await self.cluster.status(refresh=False)).workers), default=None)
 
     def _parse(self, kind: type[R], body: bytes) -> R:
         request = kind.parse(body)
@@ -117,17 +117,17 @@ class Gateway:
         add_special = request.add_special_tokens is not False
         return [self._tokenizer.encode(prompt, limit, add_special=add_special) for prompt in request.prompt]
 
-    def _begin_answer(self, request: GenerationRequest, index: int, prompt: list[int]) -> Answer:
+    def _output_processor(self, request: GenerationRequest, index: int, prompt: list[int]) -> OutputProcessor:
         tokenizer = self._tokenizer
         stop_tokens = set(request.stop_token_ids or ())
         if not request.ignore_eos:
             stop_tokens |= tokenizer.chat_end_tokens if isinstance(request, ChatRequest) else tokenizer.end_tokens
         stops = Stops(request.stop, stop_tokens, included=bool(request.include_stop_str_in_output))
         detokenizer = Detokenizer(tokenizer.vocabulary, prompt, skip_special=request.skip_special_tokens is not False)
-        return Answer(index, detokenizer, stops)
+        return OutputProcessor(index, detokenizer, stops)
 
     async def _answer(self, request: GenerationRequest, prompts: list[list[int]], kind: type[Reply]) -> Response:
-        jobs: list[tuple[Attempts, Answer]] = []
+        jobs: list[tuple[Attempts, OutputProcessor]] = []
         timer = self._metrics.timer()
         for prompt in prompts:  # all are paired first, so that one too long is refused before any reserves blocks
             for copy in range(request.n or 1):
@@ -135,11 +135,11 @@ class Gateway:
                     tokens=prompt, sampling=request.sampling(copy), cache_salt=request.cache_salt
                 )
                 attempts = Attempts(job, self._model, self._config.recovery.retries)
-                attempts.begin(await self.backend.pair(attempts.wanted()))
-                jobs.append((attempts, self._begin_answer(request, len(jobs), prompt)))
+                attempts.begin(await self.cluster.pair(attempts.wanted()))
+                jobs.append((attempts, self._output_processor(request, len(jobs), prompt)))
 
         reply = kind(request, self._model.name, prompts)
-        choices = Choices(self.backend, self._config.recovery, jobs)
+        choices = Choices(self.cluster, self._config.recovery, jobs)
         try:
             if request.stream:  # the headers wait for the first token, so that a refusal has its own status
                 return _EventStream(self._events(request, reply, timer, await anext(choices), choices), choices)

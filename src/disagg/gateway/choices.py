@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from disagg.config.schema import RecoveryConfig
-from disagg.gateway.answers import Answer, Delta
 from disagg.gateway.attempts import Attempts
-from disagg.gateway.backend import Backend
+from disagg.gateway.cluster_client import ClusterClient
+from disagg.gateway.outputs import Delta, OutputProcessor
 from disagg.gateway.recovery import generate
 from disagg.v1 import worker_pb2 as pb
 
@@ -14,10 +14,12 @@ from disagg.v1 import worker_pb2 as pb
 class Choices:
     """They start at once. The owner must call `cancel`, whatever happens."""
 
-    def __init__(self, backend: Backend, config: RecoveryConfig, jobs: Sequence[tuple[Attempts, Answer]]) -> None:
-        self._backend, self._config = backend, config
+    def __init__(
+        self, cluster: ClusterClient, config: RecoveryConfig, jobs: Sequence[tuple[Attempts, OutputProcessor]]
+    ) -> None:
+        self._cluster, self._config = cluster, config
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._tasks = [asyncio.create_task(self._run(attempts, answer)) for attempts, answer in jobs]
+        self._tasks = [asyncio.create_task(self._run(attempts, processor)) for attempts, processor in jobs]
         self._unfinished = len(jobs)
 
     def __aiter__(self) -> AsyncIterator[Delta]:
@@ -35,13 +37,13 @@ class Choices:
         for task in self._tasks:
             task.cancel()
 
-    async def _run(self, attempts: Attempts, answer: Answer) -> None:
+    async def _run(self, attempts: Attempts, processor: OutputProcessor) -> None:
         def deliver(token: pb.Token) -> bool:
-            for delta in answer.add(token):
+            for delta in processor.add(token):
                 self._deltas.put_nowait(delta)
-            return answer.finished
+            return processor.finished
 
         try:
-            await generate(self._backend, attempts, self._config, deliver)
+            await generate(self._cluster, attempts, self._config, deliver)
         except Exception as error:
             self._deltas.put_nowait(error)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from disagg.config.schema import RecoveryConfig
 from disagg.errors import DisaggError, PeerLostError, RequestError, UnavailableError
 from disagg.gateway.attempts import Attempts
-from disagg.gateway.backend import Backend
+from disagg.gateway.cluster_client import ClusterClient
 from disagg.net import wire
 from disagg.v1 import worker_pb2 as pb
 
@@ -19,13 +19,13 @@ _PAUSE_SECONDS = 0.25
 
 
 async def generate(
-    backend: Backend, attempts: Attempts, config: RecoveryConfig, deliver: Callable[[pb.Token], bool]
+    cluster: ClusterClient, attempts: Attempts, config: RecoveryConfig, deliver: Callable[[pb.Token], bool]
 ) -> None:
     """Until `deliver` says that a token was the last."""
     give_up_at, delivered = math.inf, 0
     while True:
         try:
-            if await _attempt(backend, attempts, deliver):
+            if await _attempt(cluster, attempts, deliver):
                 return
             refusal: DisaggError | None = None
         except PeerLostError as error:
@@ -39,10 +39,12 @@ async def generate(
             refusal = error
         if refusal and (give_up_at == math.inf or attempts.job.generated > delivered):
             give_up_at, delivered = time.monotonic() + config.resume_timeout, attempts.job.generated
-        await _pair_again(backend, attempts, refusal, give_up_at)
+        await _pair_again(cluster, attempts, refusal, give_up_at)
 
 
-async def _pair_again(backend: Backend, attempts: Attempts, refusal: DisaggError | None, give_up_at: float) -> None:
+async def _pair_again(
+    cluster: ClusterClient, attempts: Attempts, refusal: DisaggError | None, give_up_at: float
+) -> None:
     while True:
         if refusal:
             if time.monotonic() >= give_up_at:
@@ -50,17 +52,17 @@ async def _pair_again(backend: Backend, attempts: Attempts, refusal: DisaggError
             await asyncio.sleep(_PAUSE_SECONDS)  # for the coordinator to notice too
         offered = None
         try:
-            offered = await backend.pair(attempts.wanted())
+            offered = await cluster.pair(attempts.wanted())
         except (UnavailableError, RequestError) as error:  # a worker that can hold it may yet come back
             refusal = error
         if attempts.begin(offered):
             return
 
 
-async def _attempt(backend: Backend, attempts: Attempts, deliver: Callable[[pb.Token], bool]) -> bool:
+async def _attempt(cluster: ClusterClient, attempts: Attempts, deliver: Callable[[pb.Token], bool]) -> bool:
     """False if its handoff failed."""
     (job := pb.GenerateRequest()).CopyFrom(attempts.job)
-    async with backend.watching(job.pairing.decode), contextlib.aclosing(backend.generate(job)) as replies:
+    async with cluster.watching(job.pairing.decode), contextlib.aclosing(cluster.generate(job)) as replies:
         async for reply in replies:
             if reply.HasField("retry"):
                 attempts.handoff_failed(wire.decode_failure(reply.retry))

@@ -20,7 +20,7 @@ from disagg.errors import (
     RequestError,
     UnavailableError,
 )
-from disagg.gateway.answers import Delta
+from disagg.gateway.outputs import Delta
 from disagg.gateway.requests import GenerationRequest, StreamOptions
 from disagg.gateway.vocabulary import Spelling
 

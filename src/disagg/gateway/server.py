@@ -21,4 +21,4 @@ async def serve_gateway(config: Config, leave: asyncio.Event | None = None) -> N
             app = web.KeyGuard(gateway.app, config.gateway.key)
             await web.serve(app, listener, leave, config.recovery.drain_timeout)
         finally:
-            await gateway.backend.close()
+            await gateway.cluster.close()

@@ -19,7 +19,7 @@ from disagg.transfer.link import Link
 from disagg.transfer.offers import Offers
 from disagg.transfer.peers import Peers
 from disagg.transfer.pool import Pool
-from disagg.transfer.receive import Claims, Receive
+from disagg.transfer.receive import ClaimedBlocks, Receive
 from disagg.transfer.send import Pin, Send
 from disagg.v1.transfer_pb2 import Open
 
@@ -57,7 +57,7 @@ class Agent:
         self._pid = os.getpid()
         self._offers = Offers(self._lock, control, clock, _on_a_thread)
         self._receives: set[Receive] = set()
-        self._claims = Claims(pool.layout)
+        self._claims = ClaimedBlocks(pool.layout)
         network = rpc.Network(security or SecurityConfig(), self._config.stall_timeout)
         self._peers = Peers(pool, self._config, network, address, advertise, nic, self._lock, self._offers.accept)
         self._timer = threading.Thread(target=self._keep_time, name="disagg-timer", daemon=True)

@@ -14,8 +14,8 @@ from disagg.contract.slices import Slice
 from disagg.errors import ContractError, PeerLostError, Violation
 from disagg.net import wire
 from disagg.transfer import processes
-from disagg.transfer.lowering import Lowering
 from disagg.transfer.memory import Memory
+from disagg.transfer.regions import RegionBuilder
 from disagg.transport.channel import Channel, CudaEvent, Framing, Listener, Region
 from disagg.transport.fabric import path_of
 from disagg.v1 import transfer_pb2 as pb
@@ -30,7 +30,7 @@ class Stream:
     id: int
 
 
-class Owner(Protocol):
+class StreamOwner(Protocol):
     """The handoff that a stream belongs to. It is called with the agent's lock held."""
 
     def _on_read(self, stream: Stream, size: int, checksum: int) -> None: ...
@@ -50,7 +50,7 @@ class Link(Listener):
         channel: Channel,
         greetings: tuple[pb.Hello, pb.Hello],
         lock: threading.RLock,
-        accept: Callable[[Stream, bytes], Owner | None] | None,
+        accept: Callable[[Stream, bytes], StreamOwner | None] | None,
         pool: object = None,
     ) -> None:
         ours, theirs = greetings
@@ -64,7 +64,7 @@ class Link(Listener):
         self.path: Future[str] = Future()  # known once the peer has answered over UCX
         self.error: PeerLostError | None = None  # set once the channel is fenced
         self._rank, self._lock, self._accept = ours.rank, lock, accept
-        self._owners: dict[int, Owner] = {}
+        self._owners: dict[int, StreamOwner] = {}
         self._pool = pool
         self._peer_pid = None
         if theirs.pid > 0 and theirs.pid_namespace == ours.pid_namespace:
@@ -76,7 +76,7 @@ class Link(Listener):
         lanes = (lane for lane in self.route.lanes if (lane.source_rank, lane.destination_rank) == ranks)
         self.lane = next(lanes, Lane(*ranks, ()))
         orders = {(order.group, order.tensor): order.axes for order in destination.orders}
-        self._lowering = Lowering(memory, self.route, self.lane, orders)
+        self._regions = RegionBuilder(memory, self.route, self.lane, orders)
 
         ping = max(0.001, min(ours.stall_timeout, theirs.stall_timeout, 4.0) / 4)
         channel.connect(theirs.ucx_address, destination.link, self, ping, ours.stall_timeout)
@@ -94,12 +94,12 @@ class Link(Listener):
         return [lane.source_rank for lane in self.route.lanes if lane.destination_rank == self._rank]
 
     def receive(
-        self, owner: Owner, manifest: Manifest, kv_slice: Slice, note: pb.Open, cuda_event: CudaEvent | None
+        self, owner: StreamOwner, manifest: Manifest, kv_slice: Slice, note: pb.Open, cuda_event: CudaEvent | None
     ) -> Stream:
         if self.error:
             raise self.error
         stream = self.channel.receive(
-            self._lowering.region(manifest, kv_slice), self.framing, note.SerializeToString(), cuda_event
+            self._regions.region(manifest, kv_slice), self.framing, note.SerializeToString(), cuda_event
         )
         self._owners[stream] = owner
         return Stream(self, stream)
@@ -111,7 +111,7 @@ class Link(Listener):
     def send(
         self, stream: Stream, manifest: Manifest, kv_slice: Slice, ready: int, cuda_event: CudaEvent | None
     ) -> None:
-        self.channel.send(stream.id, self._lowering.region(manifest, kv_slice), self.framing, ready, cuda_event)
+        self.channel.send(stream.id, self._regions.region(manifest, kv_slice), self.framing, ready, cuda_event)
 
     def end(self, stream: Stream, note: pb.End) -> None:
         self.channel.end(stream.id, note.SerializeToString())

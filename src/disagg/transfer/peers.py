@@ -15,7 +15,7 @@ from disagg.errors import DisaggError, PeerLostError, ResourceExhaustedError, Se
 from disagg.net import rpc, wire
 from disagg.net.addresses import is_loopback
 from disagg.transfer import processes
-from disagg.transfer.link import PROTOCOL, Link, Owner, Stream
+from disagg.transfer.link import PROTOCOL, Link, Stream, StreamOwner
 from disagg.transfer.pool import Pool
 from disagg.transport import shortages
 from disagg.transport.channel import Channel, CudaEvent
@@ -38,7 +38,7 @@ class Peers(service.TransferServicer):
         advertise: str | None,
         nic: str | None,
         lock: threading.RLock,
-        accept: Callable[[Stream, bytes], Owner | None],
+        accept: Callable[[Stream, bytes], StreamOwner | None],
     ) -> None:
         self._memory = pool._memory
         self._config = config
@@ -213,7 +213,7 @@ class Peers(service.TransferServicer):
         self,
         channel: Channel,
         greetings: tuple[pb.Hello, pb.Hello],
-        accept: Callable[[Stream, bytes], Owner | None] | None,
+        accept: Callable[[Stream, bytes], StreamOwner | None] | None,
     ) -> Link:
         link = Link(self._memory, channel, greetings, self._lock, accept, self._pool)
         with self._lock:

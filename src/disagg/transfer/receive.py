@@ -18,7 +18,7 @@ from disagg.transport.channel import CudaEvent
 from disagg.v1 import transfer_pb2 as pb
 
 
-class Claims:
+class ClaimedBlocks:
     """The blocks that live receives may write, so that no two are given the same."""
 
     def __init__(self, layout: Layout) -> None:
@@ -57,7 +57,7 @@ class Receive(Handoff):
         self._started_at, self._cuda_event = clock(), cuda_event
         self._landed: dict[Stream, tuple[pb.Seal, int, int]] = {}  # with the size and checksum of what came
 
-    def _start(self, claims: Claims, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
+    def _start(self, claims: ClaimedBlocks, sources: Sequence[str], dial: Callable[[str], Future[Link]]) -> None:
         with self._failing():
             check_sides(self.ticket.cut, side := Side("destination", self._memory.layout, self._kv_slice))
             self._memory.check_destination(self._kv_slice)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.tokenizer_kinds import ADDED, FAST_KINDS, PYTHON_KINDS, SPECIAL, write_tokenizer
 
-from disagg.gateway.answers import Answer, Stops
+from disagg.gateway.outputs import OutputProcessor, Stops
 from disagg.gateway.vocabulary import Detokenizer
 from disagg.v1 import worker_pb2 as pb
 
@@ -18,7 +18,7 @@ few = settings(max_examples=25)
 
 
 def run(tokenizer, prompt, tokens, stops=NO_STOPS, *, top=(), reason="length", skip_special=True):
-    answer = Answer(0, Detokenizer(tokenizer.vocabulary, prompt, skip_special=skip_special), stops)
+    answer = OutputProcessor(0, Detokenizer(tokenizer.vocabulary, prompt, skip_special=skip_special), stops)
     deltas = []
     for count, token in enumerate(tokens, 1):
         others = [pb.Logprob(token=other) for other in top]

@@ -23,7 +23,7 @@ from disagg.v1.worker_pb2 import GenerateReply, GenerateRequest, Report
 from disagg.v1.worker_pb2_grpc import DecodeStub
 
 
-class Backend:
+class ClusterClient:
     def __init__(self, config: Config) -> None:
         self._coordinator, self._timeout = config.coordinator.address, config.transfer.stall_timeout
         self._channels = rpc.Channels(rpc.Network.of(config))

@@ -9,7 +9,7 @@ from disagg.transfer.memory import Memory, Orders
 from disagg.transport.channel import Region
 
 
-class Lowering:
+class RegionBuilder:
     """Works out the runs once for a link, which leaves each handoff a few array operations over its blocks."""
 
     def __init__(self, memory: Memory, route: Route, lane: Lane, orders: Orders) -> None:

@@ -36,7 +36,7 @@ class _Held:
     top: list[Spelling]
 
 
-class Answer:
+class OutputProcessor:
     """Its text is its tokens' bytes, joined. A token is held back while it may hold the start of a stop string."""
 
     def __init__(self, index: int, detokenizer: Detokenizer, stops: Stops) -> None:
