@@ -17,7 +17,6 @@ from disagg.contract.slices import Ticket
 from disagg.contract.states import TRANSITIONS, Event, State
 from disagg.errors import ContractError, HandoffCancelledError, HandoffError, PeerLostError
 from disagg.transfer.link import Link, Stream
-from disagg.v1.worker_pb2 import Report
 
 log = logging.getLogger(__name__)
 E = TypeVar("E", bound=BaseException)
@@ -46,23 +45,6 @@ class Receipt:
             messages += -(-sum(sizes) // link.framing.message_size)
         mapped = all(link.channel.mapped for link in links)
         return cls("+".join(sorted(paths)), total - state, state, messages, waited, max(0.0, elapsed), mapped)
-
-    @classmethod
-    def _total(cls, ranks: Sequence["Receipt"]) -> Self:
-        return cls(
-            "+".join(sorted({path for rank in ranks for path in rank.transport.split("+")})),
-            sum(rank.kv_bytes for rank in ranks),
-            sum(rank.state_bytes for rank in ranks),
-            sum(rank.messages for rank in ranks),
-            max(rank.waited for rank in ranks),
-            max(rank.elapsed for rank in ranks),
-            all(rank.mapped for rank in ranks),
-        )
-
-    def _report(self) -> Report:
-        report = Report(transport=self.transport, kv_bytes=self.kv_bytes, state_bytes=self.state_bytes)
-        report.messages, report.transfer_ms = self.messages, round(self.elapsed * 1e3, 3)
-        return report
 
 
 def blame(error: BaseException) -> int:

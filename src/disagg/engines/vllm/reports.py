@@ -7,6 +7,7 @@ from disagg.engines.vllm.messages import Outcome
 from disagg.errors import DisaggError, HandoffCancelledError
 from disagg.net import wire
 from disagg.transfer.handoff import Receipt, blame
+from disagg.transfer.receipts import sum_receipts, transfer_report
 from disagg.v1 import worker_pb2 as pb
 
 log = logging.getLogger("vllm.disagg")  # under vLLM's logger, so that it follows vLLM's settings
@@ -18,7 +19,7 @@ def combine(outcomes: list[Outcome]) -> Outcome:
     errors = [outcome for outcome in outcomes if isinstance(outcome, DisaggError)]
     if errors:
         return min(errors, key=blame)
-    return Receipt._total([outcome for outcome in outcomes if isinstance(outcome, Receipt)])
+    return sum_receipts([outcome for outcome in outcomes if isinstance(outcome, Receipt)])
 
 
 class Reports:
@@ -45,7 +46,7 @@ class Reports:
             message.failure.CopyFrom(wire.encode_failure(outcome))
             message.report.recomputed_tokens = cut + 1 - cached
         elif outcome is not None:
-            message.report.MergeFrom(outcome._report())
+            message.report.MergeFrom(transfer_report(outcome))
         if outcome is not None:
             self.record(handoff_id, outcome)
         self.loads[handoff_id] = message

@@ -32,6 +32,7 @@ from disagg.errors import (
 )
 from disagg.net import rpc, wire
 from disagg.transfer.handoff import Receipt
+from disagg.transfer.receipts import transfer_report
 from disagg.v1 import contract_pb2, coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
 from disagg.v1 import worker_pb2_grpc as service
@@ -158,7 +159,7 @@ class DecodeService(service.DecodeServicer):
                 return None
             whole, fresh = [await engine.read(table, start, ticket.cut) if request.audit else {} for start in (0, skip)]
             self._batcher.start(generation, ticket.cut)
-            report.MergeFrom(receipt._report())
+            report.MergeFrom(transfer_report(receipt))
             report.commit_ms = _ms_since(receive.landed_at)
             await asyncio.wait([call], timeout=self._transfer.stall_timeout)
             reply = call.result() if call.done() else pb.PrefillReply()

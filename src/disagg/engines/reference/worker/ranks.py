@@ -19,6 +19,7 @@ from disagg.engines.reference.worker.follower import Follower
 from disagg.engines.reference.worker.rank import Rank
 from disagg.errors import DisaggError, HandoffCancelledError, UnavailableError
 from disagg.transfer.handoff import Receipt, blame
+from disagg.transfer.receipts import sum_receipts
 from disagg.transfer.send import Pin
 from disagg.transport.fabric import check_nics
 
@@ -135,4 +136,4 @@ class MultiRankHandoff:
             await asyncio.wait(parts)
         if errors := [error for error in (*(part.exception() for part in parts), self._error) if error]:
             raise min(errors, key=blame)
-        return Receipt._total([part.result() for part in parts])
+        return sum_receipts([part.result() for part in parts])
