@@ -90,7 +90,7 @@ class Agent:
             )
 
     def receive(self, ticket: Ticket, kv_slice: Slice, source: str | Sequence[str]) -> Receive:
-        """Fill the blocks of `kv_slice` from the agent at `source`, or from one for each of its ranks, in rank order."""
+        """Fill the blocks of `kv_slice` from the agent at `source`, or from each of its ranks' agents, in order."""
         sources = _addresses(source)
         with self._call(ticket):
             receive = Receive(ticket, kv_slice, self._memory, self._lock, self._clock, self._peers.record_event())

@@ -114,9 +114,8 @@ class Send(Handoff):
             wanted = wire.decode_slice(request.slice)
             if control is not None:
                 control.validate(self.ticket, (route.source, self._kv_slice), (route.destination, wanted))
-            validate(
-                route, self.ticket.cut, self._kv_slice, wanted
-            )  # whatever others say: ids are about to be addresses
+            # Whatever `control` says, since the ids are about to become addresses.
+            validate(route, self.ticket.cut, self._kv_slice, wanted)
             self._manifest = Manifest(route, wanted)
             for stream, other in requests.items():
                 if other.slice != request.slice or stream.link.route.destination != route.destination:
