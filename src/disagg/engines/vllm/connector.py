@@ -25,7 +25,7 @@ log = logging.getLogger("vllm.disagg")
 class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """A replacement for NixlConnector. vLLM makes one in its scheduler and one in each rank."""
 
-    _scheduler: SchedulerSide  # once the ranks have greeted it
+    _scheduler: SchedulerSide  # once the ranks have sent their handshakes
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -51,7 +51,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         for part in (self._registration, self._worker):
             if part is not None:
                 part.close()
-        self._registration = self._worker = None
+        self._registration = None
+        self._worker = None
 
     # In the scheduler.
 
@@ -134,7 +135,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
 
 def _read_settings(extra: dict[str, Any]) -> Settings:
-    if unknown := sorted(extra.keys() - Settings.model_fields.keys()):  # they may be NixlConnector's
+    unknown = sorted(extra.keys() - Settings.model_fields.keys())
+    if unknown:  # they may be NixlConnector's
         log.warning("disagg ignores these keys of kv_connector_extra_config: %s", ", ".join(map(repr, unknown)))
     try:
         return Settings.model_validate({key: value for key, value in extra.items() if key not in unknown})
@@ -162,6 +164,7 @@ def _check_features(vllm_config: Any, settings: Settings) -> None:
 
 def _role_of(vllm_config: Any, settings: Settings) -> Role:
     roles: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
-    if not (role := settings.role or roles.get(vllm_config.kv_transfer_config.kv_role)) or not settings.coordinator:
+    role = settings.role or roles.get(vllm_config.kv_transfer_config.kv_role)
+    if not role or not settings.coordinator:
         raise ConfigError("to register its `http_address`, a server needs a `coordinator`, and with kv_both a `role`.")
     return role

@@ -22,12 +22,12 @@ class PageView:
     view: torch.Tensor
 
 
-def _part(name: str, view: torch.Tensor, axes: list[str], heads: int, **options: Any) -> PageView:
+def _page_view(name: str, view: torch.Tensor, axes: list[str], heads: int, **options: Any) -> PageView:
     sizes = dict(zip(axes, view.shape[-len(axes) :], strict=True))
     return PageView(TensorSpec(name, str(view.dtype).removeprefix("torch."), sizes, heads, **options), view)
 
 
-def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads: int) -> list[PageView]:
+def attention_views(page: torch.Tensor, spec: Any, backend: str, isa: str, heads: int) -> list[PageView]:
     """`page` is [block, head, token, content], `heads` counts all ranks', and `isa` is the CPU backend's."""
     kind = type(spec).__name__
     if spec.kv_quant_mode.name not in _PLAIN_QUANTISATION:
@@ -35,7 +35,7 @@ def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads
     if spec.tokens_per_state != 1 or page.ndim != 4 or page.shape[1] != spec.num_kv_heads:
         raise unknown_format(f"{kind} with pages of {list(page.shape[1:])}")
     if kind == "MLAAttentionSpec" and page.shape[3] == spec.head_size and backend != "CPU_MLA":
-        return [_part("latent", page.transpose(1, 2), ["dim"], 1)]
+        return [_page_view("latent", page.transpose(1, 2), ["dim"], 1)]
     if "MLA" in kind or page.shape[3] != spec.head_size + spec.head_size_v:
         raise unknown_format(f"{kind} with pages of {list(page.shape[1:])} under {backend}")
 
@@ -47,13 +47,13 @@ def attention_parts(page: torch.Tensor, spec: Any, backend: str, isa: str, heads
         keys = first.unflatten(2, (spec.head_size, -1)).permute(0, 3, 1, 2)
         values = second.unflatten(2, (-1, spec.head_size)).transpose(1, 2)
     elif backend == "CPU_ATTN":
-        return [_part("page", page.transpose(1, 2), ["content"], heads, block_format=f"vllm-cpu-{isa}")]
+        return [_page_view("page", page.transpose(1, 2), ["content"], heads, block_format=f"vllm-cpu-{isa}")]
     else:
         raise unknown_format(f"that of the {backend} attention backend")
-    return [_part("keys", keys, ["dim"], heads), _part("values", values, ["dim"], heads)]
+    return [_page_view("keys", keys, ["dim"], heads), _page_view("values", values, ["dim"], heads)]
 
 
-def state_parts(page: torch.Tensor, spec: Any, layer: Any, ranks: int) -> list[PageView]:
+def state_views(page: torch.Tensor, spec: Any, layer: Any, ranks: int) -> list[PageView]:
     """`page` is [slot, 1, 1, bytes]: the conv window, then the state. Each section of the window is sharded apart."""
     family = spec.mamba_type.name
     tensors = _state_tensors(page, spec)
@@ -65,7 +65,7 @@ def state_parts(page: torch.Tensor, spec: Any, layer: Any, ranks: int) -> list[P
         is_repeated = name in ("conv_b", "conv_c") and _has_one_group(layer)
         if not (spec.tp_replicated or is_repeated):
             heads *= ranks
-        return _part(name, view, axes, heads, replicated=spec.tp_replicated)
+        return _page_view(name, view, axes, heads, replicated=spec.tp_replicated)
 
     window = _conv_window(tensors[0], layer)
     if family == "SHORT_CONV":

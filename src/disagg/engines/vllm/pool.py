@@ -1,40 +1,29 @@
 """One vLLM rank's cache as a `Pool`."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from vllm.model_executor.models.utils import extract_layer_index
 
-from disagg.config.schema import ModelConfig
 from disagg.contract.layout import Group, Layout
-from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.vllm.formats import PageView, attention_parts, state_parts
+from disagg.engines.vllm.formats import PageView, attention_views, state_views
 from disagg.engines.vllm.groups import CacheGroup, unknown_format
-from disagg.errors import ConfigError, SettingError
+from disagg.engines.vllm.identity import identify_model
 from disagg.transfer.pool import Pool, allocate
 
-_AS_IN_TRANSFORMERS = ("llama",)  # model types whose cached values have been compared with the reference engine's
-
-
-def find_checkpoint(vllm_config: Any, *, weights: bool) -> Checkpoint:
-    model = vllm_config.model_config
-    dtype: Any = str(model.dtype).removeprefix("torch.")
-    commit = getattr(model.revision, "resolved", None)  # that vLLM loaded; its branch may have moved since
-    config = ModelConfig(name=model.model, revision=commit or model.revision, dtype=dtype)
-    try:
-        return Checkpoint(config, weights=weights, load_format=vllm_config.load_config.load_format)
-    except SettingError as error:
-        remedy = " To name them instead, set `weights` in kv_connector_extra_config." * weights
-        raise ConfigError(f"disagg's connector cannot identify the model: {error.problem}{remedy}") from None
+_LAYOUT_KINDS: dict[str, Any] = {"full": "attention", "window": "attention", "mla": "mla", "state": "state"}
 
 
 def make_mappable(pages: Mapping[str, torch.Tensor]) -> None:
-    """Move a host cache into memory that a destination can map. All views of its storage follow."""
+    """Move a host cache into memory that a destination can map. All views of its storage follow.
+
+    vLLM has no hook for allocating a host cache, and torch has only a private way to move a storage. It saves a copy:
+    MEASURED
+    """
     storages = {page.untyped_storage().data_ptr(): page.untyped_storage() for page in pages.values() if page.is_cpu}
     for storage in storages.values():
-        if hasattr(storage, "_swap_data_ptr_"):  # private to torch; without it each byte is copied twice
+        if hasattr(storage, "_swap_data_ptr_"):
             shared = allocate([storage.nbytes()], torch.uint8).untyped_storage()
             shared.copy_(storage)
             storage._swap_data_ptr_(shared)
@@ -43,34 +32,58 @@ def make_mappable(pages: Mapping[str, torch.Tensor]) -> None:
 def make_pool(
     vllm_config: Any, groups: list[CacheGroup], pages: Mapping[str, torch.Tensor], rank: int, weights: str | None
 ) -> Pool:
-    declared, tensors = [], {}
+    declared = []
+    tensors = {}
     for group in groups:
-        names = sorted(group.layers, key=extract_layer_index)
-        if len(numbers := {extract_layer_index(name) for name in names}) < len(names):
-            raise unknown_format(f"some layers have two caches: {', '.join(names[:2])} and others")
-        parts = [_parts(vllm_config, group, name, pages[name]) for name in names]
-        # Where vLLM's kernels split its blocks, ours are the kernels'.
-        blocks, size = parts[0][0].view.shape[0], 0 if group.is_state else parts[0][0].view.shape[1]
-        kind: Any = "state" if group.is_state else "mla" if group.name.startswith("mla") else "attention"
-        specs = [part.spec for part in parts[0]]
-        alignment = group.block_size if group.window else 1  # vLLM caches a window's oldest block, so it must be whole
-        declared.append(Group(group.name, list(numbers), specs, blocks, size, group.window, kind, alignment))
-        tensors[group.name] = {same[0].spec.name: [part.view for part in same] for same in zip(*parts, strict=True)}
-
-    if vllm_config.load_config.load_format == "dummy":
-        weights = "dummy"
-    checkpoint, parallel = find_checkpoint(vllm_config, weights=not weights), vllm_config.parallel_config
-    settings = {**checkpoint.settings, "dtype": checkpoint.dtype, **_own_settings(vllm_config)}
-    ranks = {"tensor_parallel": parallel.tensor_parallel_size, "replica": parallel.data_parallel_index}
-    return Pool(Layout(weights or checkpoint.weights_digest(), declared, settings, **ranks), tensors, rank=rank)
+        layers = _layers_by_number(group)
+        views = [_layer_views(vllm_config, group, name, pages[name]) for name in layers.values()]
+        declared.append(_declare(group, list(layers), views[0]))
+        tensors[group.name] = {
+            first.spec.name: [layer[index].view for layer in views] for index, first in enumerate(views[0])
+        }
+    weights, settings = identify_model(vllm_config, weights)
+    layout = Layout(
+        weights,
+        declared,
+        settings,
+        tensor_parallel=vllm_config.parallel_config.tensor_parallel_size,
+        replica=vllm_config.parallel_config.data_parallel_index,
+    )
+    return Pool(layout, tensors, rank=rank)
 
 
-def _parts(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -> list[PageView]:
-    ranks, spec = vllm_config.parallel_config.tensor_parallel_size, group.spec
+def _layers_by_number(group: CacheGroup) -> dict[int, str]:
+    """In order."""
+    names = sorted(group.layers, key=extract_layer_index)
+    layers = {extract_layer_index(name): name for name in names}
+    if len(layers) < len(names):
+        raise unknown_format(f"some layers have two caches: {', '.join(names[:2])} and others")
+    return layers
+
+
+def _declare(group: CacheGroup, layers: list[int], views: list[PageView]) -> Group:
+    """`views` are one layer's. Where vLLM's kernels split its blocks, the group's blocks are the kernels'."""
+    shape = views[0].view.shape
+    return Group(
+        name=group.name,
+        layers=layers,
+        tensors=[view.spec for view in views],
+        blocks=shape[0],
+        block_size=0 if group.is_state else shape[1],
+        window=group.window,
+        kind=_LAYOUT_KINDS[group.kind],
+        window_alignment=group.block_size if group.window else 1,  # vLLM caches the oldest block, so it must be whole
+    )
+
+
+def _layer_views(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -> list[PageView]:
+    ranks = vllm_config.parallel_config.tensor_parallel_size
+    spec = group.spec
     layer = vllm_config.compilation_config.static_forward_context[name]
     if group.is_state:
-        return state_parts(page, spec, layer, ranks)
-    backend, isa = layer.get_attn_backend().get_name(), ""
+        return state_views(page, spec, layer, ranks)
+    backend = layer.get_attn_backend().get_name()
+    isa = ""
     if backend == "CPU_ATTN":
         from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
@@ -78,16 +91,4 @@ def _parts(vllm_config: Any, group: CacheGroup, name: str, page: torch.Tensor) -
     # Ranks repeat a head only when each has one and the model has fewer than there are ranks.
     total = vllm_config.model_config.get_total_num_kv_heads()
     heads = total if spec.num_kv_heads == 1 and total < ranks else spec.num_kv_heads * ranks
-    return attention_parts(page, spec, backend, isa, heads)
-
-
-def _own_settings(vllm_config: Any) -> dict[str, str]:
-    """What makes vLLM's cached values differ from another engine's on the same checkpoint."""
-    model, cache = vllm_config.model_config, vllm_config.cache_config
-    settings = {
-        "engine": model.hf_text_config.model_type not in _AS_IN_TRANSFORMERS and "vllm",
-        "quantization": model.quantization,
-        "hf_overrides": model.hf_overrides and json.dumps(model.hf_overrides, sort_keys=True, default=repr),
-        "kv_cache_dtype": cache.cache_dtype != "auto" and cache.cache_dtype,
-    }
-    return {name: value for name, value in settings.items() if value}
+    return attention_views(page, spec, backend, isa, heads)

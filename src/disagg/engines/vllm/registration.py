@@ -12,7 +12,7 @@ import httpx
 
 from disagg.config.schema import Role
 from disagg.engines.membership import LISTED_HANDOFFS, Membership, describe_worker
-from disagg.engines.vllm.pool import find_checkpoint
+from disagg.engines.vllm.identity import find_checkpoint
 from disagg.engines.vllm.protocol import EVENTS_SECRET, Settings
 from disagg.engines.vllm.scheduler_side import SchedulerSide
 from disagg.net import rpc
@@ -27,8 +27,12 @@ class Registration(service.ConnectorServicer):
     """It runs on a thread of its own, and only reads the scheduler's state."""
 
     def __init__(self, vllm_config: Any, side: SchedulerSide, settings: Settings, role: Role, block_pool: Any) -> None:
-        self._vllm_config, self._side, self._settings, self._role = vllm_config, side, settings, role
-        self._block_pool, self._checkpoint = block_pool, find_checkpoint(vllm_config, weights=False)
+        self._vllm_config = vllm_config
+        self._side = side
+        self._settings = settings
+        self._role = role
+        self._block_pool = block_pool
+        self._checkpoint = find_checkpoint(vllm_config, weights=False)
         self._network = rpc.Network(settings.security, settings.transfer.stall_timeout)
         self._network.check_address(settings.address, "address")  # here, where an error stops vLLM's start
         self._loop = asyncio.new_event_loop()
@@ -76,27 +80,17 @@ class Registration(service.ConnectorServicer):
             log.exception("this server is no longer registered with disagg's coordinator")
 
     async def _serve(self) -> None:
-        settings, incarnation = self._settings, secrets.token_hex(8)
-        network = self._network
-        server = network.async_server()
+        settings = self._settings
+        incarnation = secrets.token_hex(8)
+        server = self._network.async_server()
         peer = pb.Peer(
             id=settings.id or f"{self._role}-{incarnation[:6]}",
             incarnation=incarnation,
-            address=network.listen(server, settings.address, "address", settings.advertise),
+            address=self._network.listen(server, settings.address, "address", settings.advertise),
             transfer_addresses=self._side.addresses,
             http_address=settings.http_address,
         )
-        limit = self._vllm_config.model_config.max_model_len - 2 * (self._role == "prefill")  # it runs past the cut
-        capacity = settings.capacity
-        if not capacity and settings.max_queued is not None:
-            capacity = self._vllm_config.scheduler_config.max_num_seqs + settings.max_queued
-        worker = describe_worker(peer, self._role, self._side.layout, limit, self._checkpoint, capacity)
-        if settings.events:
-            (live, replay, recover), size = settings.events, self._vllm_config.cache_config.block_size
-            source = pb.EventSource(events=live, replay=replay, recover=recover, secret=os.environ.get(EVENTS_SECRET))
-            source.block_size = size
-            worker.events.CopyFrom(source)
-        self._membership = Membership(worker, str(settings.coordinator), network, self.load)
+        self._membership = Membership(self._describe(peer), str(settings.coordinator), self._network, self.load)
         service.add_MonitorServicer_to_server(self._membership, server)
         service.add_ConnectorServicer_to_server(self, server)
         await rpc.start(server)
@@ -105,6 +99,27 @@ class Registration(service.ConnectorServicer):
             await self._membership.run()
         finally:
             await server.stop(None)
+
+    def _describe(self, peer: pb.Peer) -> pb.Worker:
+        settings = self._settings
+        max_tokens = self._vllm_config.model_config.max_model_len
+        if self._role == "prefill":
+            max_tokens -= 2  # past the cut, it runs the prompt's last token and samples one more
+        capacity = settings.capacity
+        if not capacity and settings.max_queued is not None:
+            capacity = self._vllm_config.scheduler_config.max_num_seqs + settings.max_queued
+        worker = describe_worker(peer, self._role, self._side.layout, max_tokens, self._checkpoint, capacity)
+        if settings.events:
+            live, replay, recover = settings.events
+            source = pb.EventSource(
+                events=live,
+                replay=replay,
+                recover=recover,
+                secret=os.environ.get(EVENTS_SECRET),
+                block_size=self._vllm_config.cache_config.block_size,
+            )
+            worker.events.CopyFrom(source)
+        return worker
 
 
 async def _until_healthy(address: str) -> None:

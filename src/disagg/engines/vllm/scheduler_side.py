@@ -14,7 +14,7 @@ from disagg.v1.coordinator_pb2 import Progress
 
 
 class SchedulerSide:
-    """It is made once the ranks have greeted it. Other threads read its attributes, and call the first two methods."""
+    """Other threads read its attributes, and call its first two methods."""
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ from disagg.v1.worker_pb2 import DrainRequest
 from disagg.v1.worker_pb2_grpc import ConnectorStub
 
 _STOP_SECONDS = 6.0  # less than the launcher gives this process
+_POLL_SECONDS = 0.1
 
 
 async def serve_vllm(config: Config, role: Role, name: str | None, leave: asyncio.Event) -> None:
@@ -35,41 +36,52 @@ async def serve_vllm(config: Config, role: Role, name: str | None, leave: asynci
         publisher.relaying() as inlet,
     ):
         port = split_address(address)[1]
-        await _run(config, name, leave, *command_for(config, role, name, port, (inlet, publisher.endpoints)))
+        arguments, environment = command_for(config, role, name, port, (inlet, publisher.endpoints))
+        await _run(config, name, leave, arguments, environment)
 
 
 async def _run(
     config: Config, name: str, leave: asyncio.Event, arguments: list[str], environment: dict[str, str]
 ) -> None:
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments, "--disable-uvicorn-access-log"]
     server = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments, "--disable-uvicorn-access-log"),
+        *command,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=2,
         env=os.environ | environment,
         start_new_session=True,
         preexec_fn=stop_with_parent(),
     )
-    endings = [asyncio.create_task(server.wait()), asyncio.create_task(_drain(config, name, leave))]
+    exited = asyncio.create_task(server.wait())
+    drained = asyncio.create_task(_drain(config, name, leave))
     try:
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([exited, drained], return_when=asyncio.FIRST_COMPLETED)
         if server.returncode is not None:
             raise UnavailableError(f"vLLM exited with status {server.returncode}. Its log is above.")
     finally:
-        for ending in endings:
-            ending.cancel()
-        with contextlib.suppress(ProcessLookupError):  # once the whole group has gone
-            os.killpg(server.pid, signal.SIGTERM)
-            for _ in range(int(_STOP_SECONDS * 10)):  # its last member removes its shared memory
-                await asyncio.sleep(0.1)
-                os.killpg(server.pid, 0)
-            os.killpg(server.pid, signal.SIGKILL)
+        exited.cancel()
+        drained.cancel()
+        await _stop_process_group(server.pid)
+
+
+async def _stop_process_group(group: int) -> None:
+    """It waits for the group's last member, which removes vLLM's shared memory."""
+    with contextlib.suppress(ProcessLookupError):  # once the whole group has gone
+        os.killpg(group, signal.SIGTERM)
+        for _ in range(round(_STOP_SECONDS / _POLL_SECONDS)):
+            await asyncio.sleep(_POLL_SECONDS)
+            os.killpg(group, 0)
+        os.killpg(group, signal.SIGKILL)
 
 
 async def _drain(config: Config, name: str, leave: asyncio.Event) -> None:
+    """The server chose its own gRPC port, so the coordinator is asked for that."""
     await leave.wait()
     channels = rpc.Channels(rpc.Network.of(config))
     with contextlib.suppress(UnavailableError, grpc.RpcError):
-        for status in (await asyncio.to_thread(fetch_status, config)).workers:
-            if (peer := status.worker.peer).id == name:
+        cluster = await asyncio.to_thread(fetch_status, config)
+        for status in cluster.workers:
+            peer = status.worker.peer
+            if peer.id == name:
                 await ConnectorStub(channels.to(peer)).Drain(DrainRequest(), timeout=config.recovery.drain_timeout)
     await channels.close()
