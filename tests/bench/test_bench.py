@@ -32,12 +32,12 @@ def test_every_contender_moves_every_piece_exactly(tmp_path):
 def test_the_check_notices_one_wrong_bit_a_missing_piece_and_a_stray_write():
     source, side = (BenchPool(Workload.of_shape("tiny"), source=is_source) for is_source in (True, False))
     mine, theirs = side.views["full", "kv"], source.views["full", "kv"]
-    (block,), (origin,) = side.listed["full"], source.listed["full"]
-    assert not side.take(source)
+    (block,), (origin,) = side.moved_blocks["full"], source.moved_blocks["full"]
+    assert not side.check_and_clear(source)
     mine[:, block] = theirs[:, origin]
-    assert side.take(source)
+    assert side.check_and_clear(source)
     assert side.is_clear()
     mine[:, block] = theirs[:, origin]
     mine[63, block, -1] ^= torch.tensor(1, dtype=torch.uint8)
-    assert not side.take(source)
+    assert not side.check_and_clear(source)
     assert not side.is_clear()

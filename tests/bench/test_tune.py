@@ -11,7 +11,7 @@ from support.commands import run, started
 
 from disagg import ConfigError, DisaggError, TransferConfig
 from disagg.bench.rewrite import rewrite, why_fixed
-from disagg.cli.tune import search
+from disagg.bench.tune import search
 from disagg.config.loading import load_config
 
 DEFAULTS = {"path": "auto", "message_size": 2**21, "in_flight": 4}
@@ -46,12 +46,12 @@ class TimedPair:
 
 
 def tuned(timing, fixed=None, **transfer):
-    return search(TimedPair(timing), TransferConfig(**transfer), 9, fixed or {})
+    return search(TimedPair(timing), TransferConfig(**transfer), 9, fixed or {}, print)
 
 
 def test_a_required_path_is_the_only_one_tried_and_the_rest_is_tuned_on_it():
     pair = TimedPair(lambda link, _: {("tcp", 8): 50, ("shm", 4): 1}.get((link["path"], link["in_flight"]), 100))
-    outcome = search(pair, TransferConfig(path="tcp"), 9, {})
+    outcome = search(pair, TransferConfig(path="tcp"), 9, {}, print)
     assert outcome.best == DEFAULTS | {"path": "tcp", "in_flight": 8}
     assert {options["path"] for options in pair.opened} == {"tcp"}
     assert {key for options in pair.opened for key in options} == set(DEFAULTS)
@@ -111,7 +111,7 @@ def test_wrong_bytes_end_the_search():
     pair = TimedPair(lambda *_: 1)
     pair.is_exact = False
     with pytest.raises(DisaggError, match="not those sent"):
-        search(pair, TransferConfig(), 1, {})
+        search(pair, TransferConfig(), 1, {}, print)
 
 
 EDITS = [  # [old|new] marks what changes

@@ -1,4 +1,4 @@
-"""Ways of moving a workload. Each is made on both ends at once, and its `move` returns when its end is done.
+"""Ways of moving a workload. Each is made in both processes at once, and `move` returns when its own side is done.
 
 What a way may do once for a pool, such as registering it, is outside the time. What it must do for each request, such
 as turning block ids into descriptors, is inside.
@@ -11,15 +11,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from disagg.bench.messages import AgentOptions, Json
 from disagg.bench.workload import BenchPool
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.contract.slices import Slice, Ticket
 from disagg.transfer.agent import Agent
+from disagg.transfer.handoff import Handoff
 from disagg.transfer.pool import Pool
 from disagg.transport import library
 
-Json = dict[str, Any]
-Swap = Callable[[Any], Any]  # gives the other end a value, and returns the other end's
+ExchangeValue = Callable[[Any], Any]  # gives the other process a value, and returns that one's
 _IOV_MAX = 1024
 
 
@@ -33,17 +34,29 @@ class Contender(Protocol):
 class Disagg:
     """The whole handoff, through the public API: slicing, planning, validation, the seal and the commit."""
 
-    def __init__(self, side: BenchPool, source: bool, swap: Swap, config: TransferConfig, **where: Any) -> None:
-        self._side, self._is_source, self._count = side, source, 0
-        security = SecurityConfig(**where.pop("security", {}))
-        self._agent = Agent(Pool(side.workload.layout, side.tensors()), config, security=security, **where)
-        self._peer = swap(self._agent.address)
+    def __init__(self, pool: BenchPool, exchange: ExchangeValue, config: TransferConfig, options: AgentOptions) -> None:
+        self._pool = pool
+        self._moves = 0
+        self._agent = Agent(
+            Pool(pool.workload.layout, pool.tensors()),
+            config,
+            address=options.address,
+            advertise=options.advertise,
+            nic=options.nic,
+            security=SecurityConfig(**options.security),
+        )
+        self._peer = exchange(self._agent.address)
 
     def move(self) -> Json:
-        side, self._count = self._side, self._count + 1
-        ticket = Ticket(f"bench-{self._count}", side.workload.cut)
-        piece = Slice.of(side.workload.layout, side.tokens, side.tables, cut=ticket.cut)
-        handoff = self._agent.send(ticket, piece) if self._is_source else self._agent.receive(ticket, piece, self._peer)
+        pool = self._pool
+        self._moves += 1
+        ticket = Ticket(f"bench-{self._moves}", pool.workload.cut)
+        kv_slice = Slice.of(pool.workload.layout, pool.tokens, pool.tables, cut=ticket.cut)
+        handoff: Handoff
+        if pool.is_source:
+            handoff = self._agent.send(ticket, kv_slice)
+        else:
+            handoff = self._agent.receive(ticket, kv_slice, self._peer)
         receipt = handoff.wait()
         return {"transport": receipt.transport, "mapped": receipt.mapped, "messages": receipt.messages}
 
@@ -54,18 +67,15 @@ class Disagg:
 class Memcpy:
     """Within the destination's process, from its own copy of the source's pool."""
 
-    def __init__(self, side: BenchPool, original: BenchPool | None) -> None:
-        self._pieces = None
-        if original:
-            mine, theirs = side.catalog[side.chosen], original.catalog[original.chosen]
-            self._pieces, self._copy = (
-                np.column_stack([mine[:, 0], theirs]).astype(np.uint64),
-                library.loop().copy_pieces,
-            )
+    def __init__(self, pool: BenchPool, source_copy: BenchPool | None) -> None:
+        self._copies = None  # rows of (to, from, length)
+        if source_copy:
+            self._copies = np.column_stack([pool.moved_pieces()[:, 0], source_copy.moved_pieces()]).astype(np.uint64)
+            self._copy_pieces = library.loop().copy_pieces
 
     def move(self) -> None:
-        if self._pieces is not None:
-            self._copy(self._pieces)
+        if self._copies is not None:
+            self._copy_pieces(self._copies)
 
     def close(self) -> None:
         """It holds nothing."""
@@ -74,29 +84,35 @@ class Memcpy:
 class RawSocket:
     """One TCP connection, with vectored reads and writes straight between the pools."""
 
-    def __init__(self, side: BenchPool, source: bool, swap: Swap) -> None:
-        self._side, self._is_source = side, source
+    def __init__(self, pool: BenchPool, exchange: ExchangeValue) -> None:
+        self._pool = pool
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = swap(listener.getsockname()[1])
-            self._socket = listener.accept()[0] if source else socket.create_connection(("127.0.0.1", port))
+            peer_port = exchange(listener.getsockname()[1])
+            if pool.is_source:
+                self._socket, _ = listener.accept()
+            else:
+                self._socket = socket.create_connection(("127.0.0.1", peer_port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def move(self) -> None:
-        side, memory = self._side, self._side.memory.numpy().data
-        pieces = side.catalog[side.chosen] - [side.memory.data_ptr(), 0]
+        memory = self._pool.memory.numpy().data
+        pieces = self._pool.moved_pieces() - [self._pool.memory.data_ptr(), 0]
         for first in range(0, len(pieces), _IOV_MAX):
-            views = [memory[start : start + length] for start, length in pieces[first : first + _IOV_MAX].tolist()]
-            while views:
-                done = (
-                    os.writev(self._socket.fileno(), views)
-                    if self._is_source
-                    else self._socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]
-                )
-                if not done:
-                    raise ConnectionError("the other end closed the socket")
-                while views and done >= len(views[0]):
-                    done -= len(views.pop(0))
-                views[:1] = [view[done:] for view in views[:1]]
+            batch = pieces[first : first + _IOV_MAX].tolist()
+            self._move_whole([memory[start : start + length] for start, length in batch])
 
     def close(self) -> None:
         self._socket.close()
+
+    def _move_whole(self, views: list[memoryview]) -> None:
+        while views:
+            if self._pool.is_source:
+                moved = os.writev(self._socket.fileno(), views)
+            else:
+                moved = self._socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]
+            if not moved:
+                raise ConnectionError("the other end closed the socket")
+            while views and moved >= len(views[0]):
+                moved -= len(views.pop(0))
+            if views:
+                views[0] = views[0][moved:]

@@ -1,109 +1,137 @@
 """NIXL, driven as vLLM drives it: descriptor lists prepared over the whole pool, and indices for each request."""
 
-import base64
 import importlib
 import importlib.util
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from disagg.bench.contenders import Json, Swap
+from disagg.bench.contenders import ExchangeValue
+from disagg.bench.messages import Json
 from disagg.bench.workload import BenchPool
+from disagg.contract.slices import Ints
 from disagg.transport import library
 
 MODULES = ("nixl_cu12", "nixl_cu13", "nixl")
-MODES = ("read", "write", "staged")  # the last gathers, writes large messages and scatters
-_CHUNK, _DEPTH = 2 * 2**20, 4
+DIRECT_MODES = ("read", "write")
+STAGED_MODE = "staged"  # it gathers into a ring, writes large messages and scatters; for host memory only
+_CHUNK_BYTES = 2 * 2**20
+_RING_SLOTS = 4
 
 
-def installed() -> str | None:
+def installed_module() -> str | None:
     return next((name for name in MODULES if importlib.util.find_spec(name)), None)
 
 
 class Nixl:
-    """Both ends poll, which beats its progress thread when each end has one core."""
+    """Both processes poll, which beats NIXL's progress thread when each has one core."""
 
-    def __init__(self, side: BenchPool, source: bool, swap: Swap, errors: str) -> None:
-        nixl: Any = importlib.import_module(str(installed()))
-        self._side, self._is_source, self._notes, self.mode = side, source, 0, MODES[0]
-        self._agent = agent = nixl.nixl_agent(
-            str(source), nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
+    def __init__(self, pool: BenchPool, exchange: ExchangeValue, error_handling: str) -> None:
+        nixl: Any = importlib.import_module(str(installed_module()))
+        self.mode = DIRECT_MODES[0]
+        self._pool = pool
+        self._notifications = 0
+        self._agent = nixl.nixl_agent(
+            str(pool.is_source), nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
         )
-        agent.create_backend("UCX", {"ucx_error_handling_mode": errors})
-        memory, device = side.memory, side.memory.device.index or 0
-        kind, chunk = "VRAM" if memory.is_cuda else "DRAM", max(_CHUNK, int(side.catalog[:, 1].max()))
-        self._ring = memory.new_zeros(_DEPTH, chunk)
-        agent.register_memory([(t.data_ptr(), t.nbytes, device, "") for t in (memory, self._ring)], kind)
+        self._agent.create_backend("UCX", {"ucx_error_handling_mode": error_handling})
 
-        self._per_chunk = chunk // int(side.catalog[:, 1].max())
-        ring = np.array([(row.data_ptr(), chunk) for row in self._ring])
-        lists = {"pool": side.catalog.tolist(), "ring": ring.tolist(), "chosen": side.chosen.tolist()}
-        theirs = swap({"agent": base64.b64encode(agent.get_agent_metadata()).decode(), **lists})
-        self._peer, self._their_chosen = (
-            agent.add_remote_agent(base64.b64decode(theirs["agent"])),
-            np.array(theirs["chosen"]),
-        )
+        self._device = pool.memory.device.index or 0
+        self._memory_kind = "VRAM" if pool.memory.is_cuda else "DRAM"
+        longest_piece = int(pool.pieces[:, 1].max())
+        chunk_bytes = max(_CHUNK_BYTES, longest_piece)
+        self._pieces_per_chunk = chunk_bytes // longest_piece
+        self._ring = pool.memory.new_zeros(_RING_SLOTS, chunk_bytes)
+        regions = [(tensor.data_ptr(), tensor.nbytes, self._device, "") for tensor in (pool.memory, self._ring)]
+        self._agent.register_memory(regions, self._memory_kind)
 
-        def prepare(owner: str, pieces: list[list[int]]) -> Any:
-            return agent.prep_xfer_dlist(owner, np.array([(*piece, device) for piece in pieces], np.uint64), kind)
-
-        self._lists = {
-            n: (prepare("NIXL_INIT_AGENT", lists[n]), prepare(self._peer, theirs[n])) for n in ("pool", "ring")
+        ours = {
+            "agent": self._agent.get_agent_metadata(),
+            "pool": pool.pieces.tolist(),
+            "ring": [[slot.data_ptr(), chunk_bytes] for slot in self._ring],
+            "moved": pool.moved.tolist(),
+        }
+        theirs = exchange(ours)
+        self._peer = self._agent.add_remote_agent(theirs["agent"])
+        self._peer_moved = np.array(theirs["moved"])
+        self._descriptors = {
+            region: (self._prepare("NIXL_INIT_AGENT", ours[region]), self._prepare(self._peer, theirs[region]))
+            for region in ("pool", "ring")
         }
 
     def move(self) -> Json:
-        if self.mode == "staged":
-            self._move_staged()
-        elif self._is_source == (self.mode == "write"):
-            self._finish(self._post("pool", self._side.chosen, self._their_chosen))
+        if self.mode == STAGED_MODE and self._pool.is_source:
+            self._send_staged()
+        elif self.mode == STAGED_MODE:
+            self._receive_staged()
+        elif self._pool.is_source == (self.mode == "write"):
+            self._finish(self._post("pool", self._pool.moved, self._peer_moved))
         else:
-            self._await_note()
+            self._await_notification()
         return {"mode": self.mode}
 
-    def linger(self) -> None:
-        """Keep answering, outside the time, since the other end may need that to see its own transfer complete."""
-        self._notes += sum(map(len, self._agent.get_new_notifs().values()))
+    def poll_notifications(self) -> None:
+        """This also makes progress, which the other process may need in order to see its own transfer complete."""
+        self._notifications += sum(map(len, self._agent.get_new_notifs().values()))
 
     def close(self) -> None:
         """Its process exits."""
 
-    def _post(self, name: str, mine: Any, theirs: Any) -> Any:
-        (local, remote), operation = self._lists[name], "READ" if self.mode == "read" else "WRITE"
-        indices = np.asarray(mine, np.int32), np.asarray(theirs, np.int32)
-        handle = self._agent.make_prepped_xfer(operation, local, indices[0], remote, indices[1], b"done")
+    def _prepare(self, owner: str, pieces: list[list[int]]) -> Any:
+        descriptors = np.array([(address, length, self._device) for address, length in pieces], np.uint64)
+        return self._agent.prep_xfer_dlist(owner, descriptors, self._memory_kind)
+
+    def _post(self, region: str, local_indices: Any, remote_indices: Any) -> Any:
+        local, remote = self._descriptors[region]
+        operation = "READ" if self.mode == "read" else "WRITE"
+        handle = self._agent.make_prepped_xfer(
+            operation, local, np.asarray(local_indices, np.int32), remote, np.asarray(remote_indices, np.int32), b"done"
+        )
         self._agent.transfer(handle)
         return handle
 
     def _finish(self, handle: Any) -> None:
-        while (state := self._agent.check_xfer_state(handle)) == "PROC":
+        state = self._agent.check_xfer_state(handle)
+        while state == "PROC":
             os.sched_yield()
+            state = self._agent.check_xfer_state(handle)
         if state != "DONE":
             raise ConnectionError(f"NIXL's transfer ended as {state}")
         handle.release()
 
-    def _await_note(self) -> None:
-        while not self._notes:
-            self.linger()
+    def _await_notification(self) -> None:
+        while not self._notifications:
+            self.poll_notifications()
             os.sched_yield()
-        self._notes -= 1
+        self._notifications -= 1
 
-    def _move_staged(self) -> None:
-        handles: list[Any] = []
-        pieces, copy = self._side.catalog[self._side.chosen], library.loop().copy_pieces
-        for number, first in enumerate(range(0, len(pieces), self._per_chunk)):
-            (pool, lengths), slot = pieces[first : first + self._per_chunk].T, number % _DEPTH
-            ring = self._ring[slot].data_ptr() + np.cumsum(lengths) - lengths
-            if not self._is_source:
-                self._await_note()
-                copy(np.column_stack([pool, ring, lengths]).astype(np.uint64))
-                self._agent.send_notif(self._peer, b"free")
-                continue
-            if number >= _DEPTH:
-                self._finish(handles.pop(0))
-                self._await_note()
-            copy(np.column_stack([ring, pool, lengths]).astype(np.uint64))
-            handles.append(self._post("ring", [slot], [slot]))
-        for handle in handles:
+    def _chunks(self) -> Iterator[tuple[int, Ints, Ints, Ints]]:
+        """For each chunk: its slot, and its pieces' addresses in the pool, addresses in the ring, and lengths."""
+        pieces = self._pool.moved_pieces()
+        for number, first in enumerate(range(0, len(pieces), self._pieces_per_chunk)):
+            slot = number % _RING_SLOTS
+            in_pool, lengths = pieces[first : first + self._pieces_per_chunk].T
+            in_ring = self._ring[slot].data_ptr() + np.cumsum(lengths) - lengths
+            yield slot, in_pool, in_ring, lengths
+
+    def _send_staged(self) -> None:
+        copy_pieces = library.loop().copy_pieces
+        in_flight: list[Any] = []
+        for slot, in_pool, in_ring, lengths in self._chunks():
+            if len(in_flight) == _RING_SLOTS:
+                self._finish(in_flight.pop(0))
+                self._await_notification()
+            copy_pieces(np.column_stack([in_ring, in_pool, lengths]).astype(np.uint64))
+            in_flight.append(self._post("ring", [slot], [slot]))
+        for handle in in_flight:
             self._finish(handle)
-            self._await_note()
+            self._await_notification()
+
+    def _receive_staged(self) -> None:
+        copy_pieces = library.loop().copy_pieces
+        for _, in_pool, in_ring, lengths in self._chunks():
+            self._await_notification()
+            copy_pieces(np.column_stack([in_pool, in_ring, lengths]).astype(np.uint64))
+            self._agent.send_notif(self._peer, b"free")

@@ -1,23 +1,30 @@
 """Drives a source and a destination process."""
 
 import os
+import socket
 import subprocess
 import time
 from collections.abc import Mapping
 from typing import Any, Self
 
-from disagg.bench.contenders import Json
-from disagg.bench.ends import Line, encode_workload
+import msgspec
+from msgspec.msgpack import Decoder
+
+from disagg.bench import messages
+from disagg.bench.messages import AgentOptions, Json
 from disagg.bench.workload import Workload
 from disagg.config.schema import TransferConfig
-from disagg.errors import ConfigError, DisaggError
+from disagg.errors import ConfigError, DisaggError, PeerLostError
+from disagg.net import wire
 from disagg.net.children import spawn
+from disagg.net.pipe import Pipe
 
 _LEAD_SECONDS = 0.002  # from naming a start to the start
+_EXIT_SECONDS = 3
 
 
 class ProcessPair:
-    """Each end has a core of its own, if there are two. With a `remote` line, the source is on another machine."""
+    """Each has a core of its own, if there are two. With a `remote` connection, the source is on another machine."""
 
     def __init__(
         self,
@@ -25,18 +32,22 @@ class ProcessPair:
         transfer: TransferConfig,
         *,
         environment: Mapping[str, str] = {},
-        remote: Line | None = None,
-        where: Json | None = None,
+        remote: socket.socket | None = None,
+        agent: AgentOptions | None = None,
         one_core: bool = False,
     ) -> None:
+        self._cores = sorted(os.sched_getaffinity(0))
+        self._starts_together = remote is None and not one_core
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._in_step, self.cores = remote is None and not one_core, sorted(os.sched_getaffinity(0))
-        hello = {"transfer": transfer.model_dump(mode="json"), "where": where or {}}
-        source = remote or self._spawn(hello | {"source": True}, environment)
-        self._lines = source, self._spawn(hello | {"source": False}, environment)
-        cores = (None, None) if remote else (self.cores[-one_core], self.cores[-1])
+        self._pipes: list[Pipe[messages.Reply]] = []  # to the source, and to the destination
+        setup = messages.ProcessSetup(True, transfer.model_dump(mode="json"), agent or AgentOptions())
         try:
-            self.size = self._ask(*({"do": "load", "workload": encode_workload(workload), "core": c} for c in cores))[1]
+            if remote:
+                self._pipes.append(_pipe_to_process(remote))
+            else:
+                self._spawn(setup, environment)
+            self._spawn(msgspec.structs.replace(setup, is_source=False), environment)
+            self.size = self._fill_pools(workload, is_remote=remote is not None, one_core=one_core)
         except BaseException:
             self.__exit__()
             raise
@@ -45,47 +56,84 @@ class ProcessPair:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for line in self._lines:
-            line.close()
+        for pipe in self._pipes:
+            pipe.close()
         for process in self._processes:
             try:
-                process.wait(3)
+                process.wait(_EXIT_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
 
     def open(self, name: str, kind: str, **options: Any) -> None:
-        self._ask(command := {"do": "open", "name": name, "kind": kind, "options": options}, command)
+        command = messages.OpenContender(name, kind, options)
+        self._ask(command, command)
 
     def close(self, name: str) -> bool:
         """Whether nothing has been written outside the pieces."""
-        return bool(self._ask(command := {"do": "close", "name": name}, command)[1]["exact"])
+        command = messages.CloseContender(name)
+        _, destination = self._ask(command, command)
+        return bool(destination["exact"])
 
     def move(self, name: str, mode: str | None = None) -> Json:
-        """With a core each, the ends start at one instant and the later's time counts. Else the destination's."""
-        start = time.monotonic() + _LEAD_SECONDS if self._in_step else 0
-        source, destination = self._ask(command := {"do": "move", "name": name, "start": start, "mode": mode}, command)
-        return destination | {"ms": max(source["ms"] * self._in_step, destination["ms"])}
+        """With a core each, the two start at one instant and the later one's time counts. Else the destination's."""
+        start = time.monotonic() + _LEAD_SECONDS if self._starts_together else 0
+        command = messages.Move(name, start, mode)
+        source, destination = self._ask(command, command)
+        if self._starts_together:
+            destination["ms"] = max(source["ms"], destination["ms"])
+        return destination
 
-    def spin(self, busy: bool) -> None:
+    def spin(self, *, busy: bool) -> None:
         """A busy Python thread in the destination, on the core that `one_core` leaves free."""
-        self._ask({"do": "spin", "core": None}, {"do": "spin", "core": self.cores[0] if busy else None})
+        self._ask(messages.Spin(None), messages.Spin(self._cores[0] if busy else None))
 
-    def _spawn(self, hello: Json, environment: Mapping[str, str]) -> Line:
-        process, ours = spawn("disagg", "bench-end", environment={**os.environ, **environment})
+    def _spawn(self, setup: messages.ProcessSetup, environment: Mapping[str, str]) -> None:
+        process, connection = spawn("disagg.bench.process", environment={**os.environ, **environment})
         self._processes.append(process)
-        (line := Line(ours)).send(hello)
-        return line
+        self._pipes.append(_pipe_to_process(connection))
+        self._pipes[-1].send(setup)
 
-    def _ask(self, *commands: Json) -> list[Json]:
-        for line, command in zip(self._lines, commands, strict=True):
-            line.send(command)
-        answers = [line.receive() for line in self._lines]
-        failures = [answer for answer in answers if "error" in answer]
-        while swapping := [end for end, answer in enumerate(answers) if "swap" in answer]:
-            for end in swapping:
-                self._lines[end].send(answers[1 - end])
-            answers = [self._lines[end].receive() if end in swapping else answers[end] for end in (0, 1)]
-        for failure in failures or [answer for answer in answers if "error" in answer]:
-            raise (ConfigError if failure["is_setting"] else DisaggError)(failure["error"])
-        return answers
+    def _fill_pools(self, workload: Workload, *, is_remote: bool, one_core: bool) -> Json:
+        """How many pieces and bytes a move has."""
+        layout = wire.encode_layout(workload.layout).SerializeToString()
+        fields = {name: value for name, value in vars(workload).items() if name != "layout"}
+        source_core = None
+        destination_core = None
+        if not is_remote:
+            destination_core = self._cores[-1]
+            source_core = destination_core if one_core else self._cores[0]
+        _, size = self._ask(
+            messages.FillPool(layout, fields, source_core), messages.FillPool(layout, fields, destination_core)
+        )
+        return size
+
+    def _ask(self, *commands: messages.Command) -> list[Json]:
+        """Give the source and the destination a command each, and return their results."""
+        try:
+            for pipe, command in zip(self._pipes, commands, strict=True):
+                pipe.send(command)
+            first_replies = [pipe.receive() for pipe in self._pipes]
+            replies = self._relay_exchanges(first_replies)
+        except (EOFError, msgspec.DecodeError):
+            raise PeerLostError("the benchmark's other process has gone") from None
+        for reply in first_replies + replies:  # a later failure may be only the first one's echo
+            if isinstance(reply, messages.CommandFailed):
+                raise ConfigError(reply.message) if reply.is_setting else DisaggError(reply.message)
+        return [reply.result for reply in replies if isinstance(reply, messages.CommandDone)]
+
+    def _relay_exchanges(self, replies: list[messages.Reply]) -> list[messages.Reply]:
+        """Give each process that waits for the other's value what that one sent, until neither waits."""
+        replies = list(replies)
+        while True:
+            waiting = [index for index, reply in enumerate(replies) if isinstance(reply, messages.Exchange)]
+            if not waiting:
+                return replies
+            for index in waiting:
+                self._pipes[index].send(replies[1 - index])
+            for index in waiting:
+                replies[index] = self._pipes[index].receive()
+
+
+def _pipe_to_process(connection: socket.socket) -> Pipe[messages.Reply]:
+    return Pipe(connection, Decoder(messages.Reply), max_message_bytes=messages.MAX_MESSAGE_BYTES)

@@ -3,117 +3,133 @@
 import contextlib
 import importlib.metadata
 import importlib.util
-import statistics
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from disagg.bench import nixl
-from disagg.bench.contenders import Json
+from disagg.bench.messages import Json
 from disagg.bench.pair import ProcessPair
+from disagg.bench.timings import Timings, turn_length
 from disagg.bench.workload import Workload
 from disagg.config.schema import TransferConfig
-from disagg.transport.fabric import UCX_SETTINGS
+from disagg.errors import ConfigError
+from disagg.transport.fabric import UCX_SETTINGS, Fabric
 
-_SMALL_BYTES, _SMALL_TURN = 16 * 2**20, 10  # so little moves that a turn has several repeats
-
-
-@dataclass
-class Timings:
-    pair: ProcessPair
-    name: str
-    mode: str | None = None
-    notes: Json = field(default_factory=dict)
-    busy: bool = False
-    moves: list[Json] = field(default_factory=list)
-
-    def run(self, count: int) -> None:
-        if self.busy:
-            self.pair.spin(True)
-        self.moves += (self.pair.move(self.name, self.mode) for _ in range(count))
-        if self.busy:
-            self.pair.spin(False)
-
-    @property
-    def median(self) -> float:
-        return float(statistics.median(move["ms"] for move in self.moves[1:]))  # the first is to warm up
-
-    def summary(self) -> Json:
-        times = [move["ms"] for move in self.moves[1:]]
-        figures = {"median_ms": self.median, "min_ms": min(times), "max_ms": max(times)}
-        details = {key: value for key, value in self.moves[-1].items() if key != "ms"}
-        exact = all(move["exact"] for move in self.moves)
-        return details | self.notes | {key: round(ms, 3) for key, ms in figures.items()} | {"exact": exact}
+Say = Callable[[str], None]  # reports progress
 
 
-def turn_length(pair: ProcessPair) -> int:
-    return _SMALL_TURN if pair.size["bytes"] < _SMALL_BYTES else 1
+def race(workload: Workload, transfer: TransferConfig, repeats: int, *, peers: bool, busy: bool, say: Say) -> Json:
+    """The report: the workload's size, disagg's figures, and each contender's under `contenders`."""
+    if peers and (busy or transfer.path == "rdma"):
+        raise ConfigError("--peers cannot go with --busy or with RDMA, where the others would not run on equal terms.")
+    if busy and len(os.sched_getaffinity(0)) < 2:
+        raise ConfigError("--busy needs two cores.")
+    Fabric(transfer, loopback=True, device=workload.device).close()  # here, so that a refusal names its line
 
-
-def race(
-    workload: Workload, transfer: TransferConfig, repeats: int, *, peers: bool, busy: bool, say: Callable[[str], None]
-) -> tuple[Json, dict[str, Json]]:
-    """The workload's size, and each contender's result."""
-    on_host = workload.device == "cpu"
     with contextlib.ExitStack() as stack:
         say("filling the pools")
         pair = stack.enter_context(ProcessPair(workload, transfer, one_core=busy))
-        pair.open("disagg", "disagg")
-        entries = {"disagg": Timings(pair, "disagg")}
-        entries["disagg"].run(1)
+        contenders = {"disagg": _open(pair, "disagg", "disagg")}
+        contenders["disagg"].run(1)
         if busy:
-            entries["beside a busy thread"] = Timings(pair, "disagg", busy=True)
-        if peers:
-            name = f"disagg, checksum {'off' if transfer.checksum else 'on'}"
-            pair.open(name, "disagg", checksum=not transfer.checksum)
-            entries[name] = Timings(pair, name)
-        kinds = {"memcpy": "memcpy"} | ({"raw socket": "socket"} if peers else {})
-        for name, kind in kinds.items() if on_host else ():
-            pair.open(name, kind)
-            entries[name] = Timings(pair, name)
-        if peers and on_host and importlib.util.find_spec("ucxx"):
-            pair.open("ucxx", "disagg", backend="ucxx", checksum=False)
-            entries["ucxx"] = Timings(pair, "ucxx")
-        if peers and nixl.installed():
-            entries |= _best_nixl(workload, transfer, entries["disagg"].moves[0]["transport"], stack, say)
-        for name, extra in (("NIXL", "bench"), ("ucxx", "ucxx")) if peers and on_host else ():
-            if name not in entries:
+            contenders["beside a busy thread"] = Timings(pair, "disagg", busy=True)
+        contenders |= _open_others(pair, workload, transfer, peers=peers)
+        if peers and nixl.installed_module():
+            path = contenders["disagg"].moves[0]["transport"]
+            contenders |= _best_nixl(workload, transfer, path, stack, say)
+        for name, extra in (("NIXL", "bench"), ("ucxx", "ucxx")):
+            if peers and workload.device == "cpu" and name not in contenders:
                 say(f"{name} is not installed, and is left out; the `{extra}` extra has it")
 
-        say(f"timing {', '.join(entries)}")
-        for entry in entries.values():
-            entry.moves = []
-            entry.run(1)
-        for _ in range(repeats):
-            for entry in entries.values():
-                entry.run(turn_length(pair))
-        results = {name: entry.summary() for name, entry in entries.items()}
-        for name, entry in entries.items():
-            results[name]["exact"] &= entry.pair.close(entry.name)
-        return pair.size, results
+        say(f"timing {', '.join(contenders)}")
+        results = _run_in_turns(contenders, repeats)
+    return _report(workload, transfer, repeats, pair.size, results)
+
+
+def _open(pair: ProcessPair, name: str, kind: str, **options: object) -> Timings:
+    pair.open(name, kind, **options)
+    return Timings(pair, name)
+
+
+def _open_others(pair: ProcessPair, workload: Workload, transfer: TransferConfig, *, peers: bool) -> dict[str, Timings]:
+    """Those that share disagg's processes."""
+    on_host = workload.device == "cpu"
+    others = []
+    if peers:
+        name = "disagg, checksum off" if transfer.checksum else "disagg, checksum on"
+        others.append(_open(pair, name, "disagg", checksum=not transfer.checksum))
+    if on_host:
+        others.append(_open(pair, "memcpy", "memcpy"))
+    if on_host and peers:
+        others.append(_open(pair, "raw socket", "socket"))
+    if on_host and peers and importlib.util.find_spec("ucxx"):
+        others.append(_open(pair, "ucxx", "disagg", backend="ucxx", checksum=False))
+    return {timings.name: timings for timings in others}
 
 
 def _best_nixl(
-    workload: Workload, transfer: TransferConfig, path: str, stack: contextlib.ExitStack, say: Callable[[str], None]
+    workload: Workload, transfer: TransferConfig, path: str, stack: contextlib.ExitStack, say: Say
 ) -> dict[str, Timings]:
     """It has processes of its own, since it brings its own UCX. It is offered disagg's UCX settings too.
 
-    Staging is not one of its settings, but something that its user could write, so that is an entry of its own.
+    Staging is not one of its settings, but something that its user could write, so that is a contender of its own.
     """
-    on_host, base = workload.device == "cpu", {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"}
-    other = "peer", {"UCX_MM_ERROR_HANDLING": "y"}
+    on_host = workload.device == "cpu"
+    environment = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"}
+    variants: list[tuple[str, dict[str, str]]] = [("none", {})]  # its error handling, and more settings
     if path == "tcp":
-        base["UCX_TLS"] = "tcp" if on_host else "tcp,cuda_copy"
-        other = "none", {name: value for key, value in UCX_SETTINGS.items() if "TCP" in (name := f"UCX_{key}")}
-    elif path == "shm" and not on_host:
-        base["UCX_TLS"] = "sm,cuda_copy"
-    version, best = importlib.metadata.version(str(nixl.installed())), dict[str, Timings]()
-    for errors, settings in (("none", {}), other):
-        pair = stack.enter_context(ProcessPair(workload, transfer, environment=base | settings))
+        environment["UCX_TLS"] = "tcp" if on_host else "tcp,cuda_copy"
+        variants.append(("none", {f"UCX_{key}": value for key, value in UCX_SETTINGS.items() if "TCP" in key}))
+    else:
+        variants.append(("peer", {"UCX_MM_ERROR_HANDLING": "y"}))
+    if path == "shm" and not on_host:
+        environment["UCX_TLS"] = "sm,cuda_copy"
+    modes = (*nixl.DIRECT_MODES, nixl.STAGED_MODE) if on_host else nixl.DIRECT_MODES
+    version = importlib.metadata.version(str(nixl.installed_module()))
+
+    best: dict[str, Timings] = {}
+    for errors, settings in variants:
+        pair = stack.enter_context(ProcessPair(workload, transfer, environment=environment | settings))
         pair.open("nixl", "nixl", errors=errors)
-        for mode in nixl.MODES[: 3 if on_host else 2]:
-            notes = {"version": version, "error_handling": errors, "ucx": settings}
-            (entry := Timings(pair, "nixl", mode, notes)).run(1 + 3 * turn_length(pair))
-            say(f"NIXL, {mode}, error handling {errors}, {settings or 'UCX defaults'}: {entry.median:.2f} ms")
-            name = "NIXL + staging" if mode == "staged" else "NIXL"
-            best[name] = min(best.get(name, entry), entry, key=lambda candidate: candidate.median)
+        for mode in modes:
+            timings = Timings(pair, "nixl", mode, {"version": version, "error_handling": errors, "ucx": settings})
+            timings.run(1 + 3 * turn_length(pair))
+            say(f"NIXL, {mode}, error handling {errors}, {settings or 'UCX defaults'}: {timings.median:.2f} ms")
+            name = "NIXL + staging" if mode == nixl.STAGED_MODE else "NIXL"
+            if name not in best or timings.median < best[name].median:
+                best[name] = timings
     return best
+
+
+def _run_in_turns(contenders: dict[str, Timings], repeats: int) -> dict[str, Json]:
+    """Each contender's summary. It closes them."""
+    for timings in contenders.values():
+        timings.moves = []
+        timings.run(1)
+    for _ in range(repeats):
+        for timings in contenders.values():
+            timings.run(turn_length(timings.pair))
+    results = {name: timings.summary() for name, timings in contenders.items()}
+    for name, timings in contenders.items():
+        if not timings.pair.close(timings.name):
+            results[name]["exact"] = False
+    return results
+
+
+def _report(workload: Workload, transfer: TransferConfig, repeats: int, size: Json, results: dict[str, Json]) -> Json:
+    ours = results["disagg"]
+    report = {
+        "device": workload.device,
+        **size,
+        **ours,
+        "checksum": transfer.checksum,
+        "repeats": repeats,
+        "exact": all(result["exact"] for result in results.values()),
+        "contenders": results,
+    }
+    if "memcpy" in results:
+        report["memcpy_ms"] = results["memcpy"]["median_ms"]
+        report["times_memcpy"] = round(ours["median_ms"] / results["memcpy"]["median_ms"], 3)
+    if "NIXL" in results:
+        report["speed_over_nixl"] = round(results["NIXL"]["median_ms"] / ours["median_ms"], 3)
+    return report

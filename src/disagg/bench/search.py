@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from disagg.bench.contenders import Json
+from disagg.bench.messages import Json
 from disagg.bench.pair import ProcessPair
-from disagg.bench.race import Timings, turn_length
+from disagg.bench.timings import Timings, turn_length
 from disagg.errors import DisaggError
 
 MARGIN = 0.05

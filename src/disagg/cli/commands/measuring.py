@@ -63,12 +63,27 @@ def bench(
     flags = {"path": ("transfer.path", path), "device": ("decode.devices", device)}
     switches = {"checksum": ("transfer.checksum", checksum), "map": ("transfer.map_pools", map_pools)}
     with configured(config, launched=False, **flags, **switches) as loaded:
-        from disagg.cli.bench import choose_workload, run_bench
+        from disagg.bench.race import race
+        from disagg.bench.workload import choose_workload
+        from disagg.cli.bench import print_race
+        from disagg.cli.output import check_plot, console, print_json
 
-        name = shape.value if shape else "model" if config else "scattered"
-        workload = choose_workload(loaded.config, name, tokens, loaded.config.decode.devices[0], blocks.value)
-        exact = run_bench(loaded.config, name, workload, repeats, peers=peers, busy=busy, plot=plot, as_json=as_json)
-    raise typer.Exit(0 if exact else 1)
+        check_plot(plot)
+        if shape is None:
+            shape = Shape.model if config else Shape.scattered
+        workload = choose_workload(loaded.config, shape.value, tokens, blocks.value)
+        report = {"shape": loaded.config.model.name if shape is Shape.model else shape.value}
+        say = console(progress=True).print
+        report |= race(workload, loaded.config.transfer, repeats, peers=peers, busy=busy, say=say)
+        if as_json:
+            print_json(report)
+        else:
+            print_race(report)
+        if plot:
+            from disagg.bench.plot import plot as draw
+
+            draw([report], plot)
+    raise typer.Exit(0 if report["exact"] else 1)
 
 
 @app.command()
@@ -89,14 +104,28 @@ def tune(
 ) -> None:
     """Find the best message size and depth for this model and link, and write them into the config."""
     with configured(config) as loaded:
-        from disagg.cli.bench import choose_workload
-        from disagg.cli.tune import run_tune, serve_source
+        from disagg.bench import tune as tuning
+        from disagg.bench.remote import serve_source
+        from disagg.bench.workload import choose_workload
+        from disagg.cli.output import console
+        from disagg.cli.tune import print_tuning, print_tuning_json
+        from disagg.launch.interrupts import interruptible
 
         if listen:
-            serve_source(loaded.config, listen)
+            serve_source(loaded.config, listen, _print_peer_command)
+            return
+        workload = choose_workload(loaded.config, "model", tokens, "random")
+        say = console(progress=True).print
+        with interruptible():
+            result = tuning.tune(loaded.config, config, workload, peer=peer, repeats=repeats, write=write, say=say)
+        if as_json:
+            print_tuning_json(result)
         else:
-            workload = choose_workload(loaded.config, "model", tokens, loaded.config.decode.devices[0], "random")
-            run_tune(loaded.config, config, workload, peer, repeats, write, as_json)
+            print_tuning(result, loaded.config.transfer, config)
+
+
+def _print_peer_command(address: str) -> None:
+    print(f"Waiting for `disagg tune --peer {address}`", flush=True)
 
 
 class Policy(enum.StrEnum):
@@ -148,13 +177,6 @@ def simulate(
             capacity=1 + max_queued,
         )
         run_simulate(trace.name, requests, cluster, plot, as_json)
-
-
-@app.command("bench-end", hidden=True)
-def bench_end() -> None:
-    from disagg.cli.bench import serve_end
-
-    serve_end()
 
 
 @app.command()

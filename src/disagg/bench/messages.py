@@ -1,0 +1,73 @@
+"""What a benchmark's driver and its two processes tell each other. The processes talk only through the driver."""
+
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+MAX_MESSAGE_BYTES = 64 * 2**20  # from a process, which may be on another machine
+
+
+class AgentOptions(msgspec.Struct):
+    """The arguments of `Agent` that say where it listens."""
+
+    address: str = "127.0.0.1:0"
+    advertise: str | None = None
+    nic: str | None = None
+    security: Json = {}
+
+
+class ProcessSetup(msgspec.Struct, tag=True):
+    """The first message to a process that the driver has started."""
+
+    is_source: bool
+    transfer: Json
+    agent: AgentOptions
+
+
+class FillPool(msgspec.Struct, tag=True):
+    layout: bytes  # a Layout message
+    workload: Json  # its other fields
+    core: int | None
+
+
+class OpenContender(msgspec.Struct, tag=True):
+    name: str
+    kind: str
+    options: Json
+
+
+class CloseContender(msgspec.Struct, tag=True):
+    name: str
+
+
+class Move(msgspec.Struct, tag=True):
+    name: str
+    start: float  # on this machine's monotonic clock, or 0 for at once
+    mode: str | None
+
+
+class Spin(msgspec.Struct, tag=True):
+    """Keep a Python thread busy on `core`, or with None stop it."""
+
+    core: int | None
+
+
+class Exchange(msgspec.Struct, tag=True):
+    """In the middle of a command: a value for the other process, which the driver answers with that one's."""
+
+    value: Any
+
+
+class CommandDone(msgspec.Struct, tag=True):
+    result: Json
+
+
+class CommandFailed(msgspec.Struct, tag=True):
+    message: str
+    is_setting: bool
+
+
+Command = FillPool | OpenContender | CloseContender | Move | Spin
+Reply = Exchange | CommandDone | CommandFailed
+ToProcess = ProcessSetup | Command | Reply  # an Exchange is answered with whatever the other process sent
