@@ -15,7 +15,9 @@ import vllm
 from support.oracle import SMOL, prompt_of
 from support.vllm_servers import CONNECTORS, Server
 
-TOKENS, REPEATS, IDLE_SECONDS = 897, 7, 20
+TOKENS = 897
+REPEATS = 7
+IDLE_SECONDS = 20
 
 
 def transfer_ms(connector, decode):
@@ -30,9 +32,12 @@ for connector in CONNECTORS:
     with Server(SMOL, connector, "kv_producer") as prefill, Server(SMOL, connector, "kv_consumer") as decode:
         prefill.wait_until_ready()
         decode.wait_until_ready()
-        transfers, legs = [], []
+        transfers = []
+        legs = []
         for repeat in range(1 + REPEATS):
-            params, before = prefill.prefill(prompt := prompt_of(TOKENS, repeat)), transfer_ms(connector, decode)
+            prompt = prompt_of(TOKENS, repeat)
+            params = prefill.prefill(prompt)
+            before = transfer_ms(connector, decode)
             start = time.monotonic()
             decode.complete(prompt, 1, kv_transfer_params=params)
             legs.append((time.monotonic() - start) * 1e3)

@@ -31,12 +31,16 @@ from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import transfer_pb2, worker_pb2_grpc
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 
-WORKERS, TOKENS, BLOCK, SHARED, SECONDS = 1000, 4096, 16, 1024, 15
+WORKERS = 1000
+TOKENS = 4096
+BLOCK = 16
+SHARED = 1024
+SECONDS = 15
 LAYOUT = Layout(
     "model", [Group("full", range(80), [TensorSpec(n, "bfloat16", {"dim": 128}, 8) for n in "kv"], 8192, BLOCK)]
 )
-PIECE = Slice.of(LAYOUT, range(TOKENS), {"full": random.sample(range(8192), TOKENS // BLOCK)}, cut=TOKENS - 1)
-SIDE = pb.Declaration(layout=wire.encode_layout(LAYOUT), slice=wire.encode_slice(PIECE))
+KV_SLICE = Slice.of(LAYOUT, range(TOKENS), {"full": random.sample(range(8192), TOKENS // BLOCK)}, cut=TOKENS - 1)
+SIDE = pb.Declaration(layout=wire.encode_layout(LAYOUT), slice=wire.encode_slice(KV_SLICE))
 rng = np.random.default_rng(0)
 STEMS = rng.integers(0, 150_000, (2000, SHARED), np.uint32)
 EVENTS = [
@@ -54,9 +58,11 @@ class Monitor(worker_pb2_grpc.MonitorServicer):
 
 class Worker:
     def __init__(self, number, monitor):
-        self.publisher, self.sequence = sockets.context().socket(zmq.PUB), 0
+        self.publisher = sockets.context().socket(zmq.PUB)
+        self.sequence = 0
         events = f"tcp://127.0.0.1:{self.publisher.bind_to_random_port('tcp://127.0.0.1', 20000, 30000)}"
-        peer, role = pb.Peer(id=str(number), incarnation="1", address=monitor), 1 + number % 2
+        peer = pb.Peer(id=str(number), incarnation="1", address=monitor)
+        role = pb.ROLE_DECODE if number % 2 else pb.ROLE_PREFILL
         self.description = pb.Worker(peer=peer, role=role, layout=SIDE.layout, max_tokens=2**17, probes=True)
         self.description.events.CopyFrom(pb.EventSource(events=events, block_size=BLOCK))
 
@@ -81,7 +87,8 @@ async def hand_off(stub, workers, holders, due):
     pairing = (await stub.Pair(pb.PairRequest(prompt_tokens=TOKENS, tokens=tokens))).pairing
     reply = await stub.Validate(pb.ValidateRequest(ticket=pairing.ticket, source=SIDE, destination=SIDE))
     assert pairing.HasField("prefill") and not reply.HasField("failure")  # noqa: PT018
-    seconds, known = time.monotonic() - due, holders.setdefault(stem, set())
+    seconds = time.monotonic() - due
+    known = holders.setdefault(stem, set())
     is_hit = pairing.prefill.id in known if known else None
     known.add(pairing.prefill.id)
     workers[int(pairing.prefill.id)].publish(stem)
@@ -93,12 +100,16 @@ async def main(address, coordinator, rates):
     worker_pb2_grpc.add_MonitorServicer_to_server(Monitor(), server)
     monitor = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
-    options, began = (
-        [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1), ("grpc.enable_channelz", 0)],
-        time.monotonic(),
-    )
+    options = [
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.enable_channelz", 0),
+    ]
+    began = time.monotonic()
     stubs = [CoordinatorStub(grpc.aio.insecure_channel(address, options)) for _ in range(WORKERS + 1)]
-    workers, holders, stub = [Worker(number, monitor) for number in range(WORKERS)], {}, stubs.pop()
+    workers = [Worker(number, monitor) for number in range(WORKERS)]
+    holders = {}
+    stub = stubs.pop()
     living = list(map(asyncio.create_task, map(Worker.live, workers, stubs)))
     status = pb.StatusReply()
     while sum(worker.index == "active" for worker in status.workers) < WORKERS or status.probing:
@@ -106,18 +117,17 @@ async def main(address, coordinator, rates):
         status = await stub.Status(pb.StatusRequest(), wait_for_ready=True)
     print(f"{WORKERS} workers were registered, probed and followed in {time.monotonic() - began:.0f} s", flush=True)
     for rate in rates:
-        processes, missed, began, tasks = (
-            [coordinator, *coordinator.children()],
-            status.hints_missed,
-            time.monotonic(),
-            [],
-        )
+        processes = [coordinator, *coordinator.children()]
+        missed = status.hints_missed
+        began = time.monotonic()
+        tasks = []
         before = [sum(process.cpu_times()[:2]) for process in processes]
         for due in began + np.arange(rate * SECONDS) / rate:
             await asyncio.sleep(due - time.monotonic())
             tasks.append(asyncio.create_task(hand_off(stub, workers, holders, due)))
         seconds, hits = zip(*await asyncio.gather(*tasks), strict=True)
-        took, status = time.monotonic() - began, await stub.Status(pb.StatusRequest())
+        took = time.monotonic() - began
+        status = await stub.Status(pb.StatusRequest())
         cores = [
             round((sum(process.cpu_times()[:2]) - used) / took, 2)
             for process, used in zip(processes, before, strict=True)

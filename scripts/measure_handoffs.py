@@ -27,8 +27,10 @@ for path, shape in itertools.product(("shm", "tcp"), SHAPES):
         "--peers",
         "--json",
     ]
-    reports.append(report := json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
-    times, nixl = [report["contenders"][name]["median_ms"] for name in COLUMNS], report["contenders"]["NIXL"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    reports.append(report)
+    times = [report["contenders"][name]["median_ms"] for name in COLUMNS]
+    nixl = report["contenders"]["NIXL"]
     cells = [path, shape, *(f"{ms:.3g}" for ms in times), *(f"{nixl['median_ms'] / ms:.2f}" for ms in times[:2])]
     print("|", " | ".join(cells), f"| {nixl['mode']} {nixl['ucx']} |", flush=True)
 plot(reports, Path(__file__).parents[1] / "docs" / "handoffs.png")

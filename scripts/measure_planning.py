@@ -16,41 +16,41 @@ from disagg.contract.validation import Side, check_sides, validate
 from disagg.net import wire
 from disagg.transfer.regions import RegionBuilder
 
-LAYERS, BLOCK_SIZE = 80, 16
+LAYERS = 80
+BLOCK_SIZE = 16
 
 
 def measure(tokens):
-    specs, blocks = [TensorSpec(name, "bfloat16", {"dim": 128}, heads=8) for name in "kv"], tokens // BLOCK_SIZE
+    specs = [TensorSpec(name, "bfloat16", {"dim": 128}, heads=8) for name in "kv"]
+    blocks = tokens // BLOCK_SIZE
     groups = [Group("full", range(LAYERS), specs, blocks, BLOCK_SIZE)]
-    route, prompt = (
-        Route(*(Layout("w", groups, tensor_parallel=n) for n in (8, 4))),
-        random.choices(range(10**5), k=tokens),
-    )
+    route = Route(Layout("w", groups, tensor_parallel=8), Layout("w", groups, tensor_parallel=4))
+    prompt = random.choices(range(10**5), k=tokens)
     memories = []
     for layout in (route.source, route.destination):
         shape = blocks, BLOCK_SIZE, 8 // layout.tensor_parallel, 128
         layers = {name: [torch.empty(shape, dtype=torch.bfloat16) for _ in range(LAYERS)] for name in "kv"}
         memories.append(Pool(layout, {"full": layers})._memory)
-    lanes, tables = (
-        [lane for lane in route.lanes if lane.destination_rank == 0],
-        {"full": random.sample(range(blocks), blocks)},
-    )
+    lanes = [lane for lane in route.lanes if lane.destination_rank == 0]
+    tables = {"full": random.sample(range(blocks), blocks)}
     writers = [RegionBuilder(memories[1], route, lane, memories[1].orders) for lane in lanes]  # once for each link
     reader = RegionBuilder(memories[0], route, lanes[0], memories[1].orders)
 
     def destination():
-        piece = Slice.of(route.destination, prompt, tables, cut=tokens)
-        check_sides(tokens, Side("destination", route.destination, piece))
-        manifest = Manifest(route, piece)
+        kv_slice = Slice.of(route.destination, prompt, tables, cut=tokens)
+        check_sides(tokens, Side("destination", route.destination, kv_slice))
+        manifest = Manifest(route, kv_slice)
         for lane, builder in zip(lanes, writers, strict=True):
-            manifest.digest(lane), builder.region(manifest, piece)
-        return wire.encode_slice(piece)
+            manifest.digest(lane), builder.region(manifest, kv_slice)
+        return wire.encode_slice(kv_slice)
 
     def source():
-        piece, wanted = Slice.of(route.source, prompt, tables, cut=tokens), wire.decode_slice(request)
-        validate(route, tokens, piece, wanted)
+        kv_slice = Slice.of(route.source, prompt, tables, cut=tokens)
+        wanted = wire.decode_slice(request)
+        validate(route, tokens, kv_slice, wanted)
         manifest = Manifest(route, wanted)
-        manifest.digest(lanes[0]), reader.region(manifest, piece)
+        manifest.digest(lanes[0])
+        reader.region(manifest, kv_slice)
 
     request = destination()
     for side in (source, destination):
