@@ -6,6 +6,7 @@ NaN, and blocks are zeroed only where vLLM's scheduler asks for it.
 """
 
 import copy
+import time
 import types
 import zlib
 
@@ -45,14 +46,19 @@ def _describe(kind, config):
         "page_size_padded": attention["num_kv_heads"] * size * 2 * DIM * 4,
         "mamba_type": MambaAttentionBackendEnum.GDN_ATTN,
     }
+    if config.caches_state:
+        state["block_size"] = size
     if not hasattr(specs, "KVCacheLayerConfig"):
+        if config.caches_state:
+            state["mamba_cache_mode"] = "align"
         if kind == "window":
             return specs.SlidingWindowSpec(**attention, sliding_window=WINDOW)
         return specs.MambaSpec(**state) if kind == "state" else specs.FullAttentionSpec(**attention)
     manager = getattr(
         managers, {"full": "FullAttention", "window": "SlidingWindow", "state": "Mamba"}[kind] + "Manager"
     )
-    policy = specs.ManagerConfig(manager, manager.Params(*[WINDOW] * (kind == "window")))
+    params = {"full": {}, "window": {"sliding_window": WINDOW}, "state": {"enable_prefix_caching": config.caches_state}}
+    policy = specs.ManagerConfig(manager, manager.Params(**params[kind]))
     return specs.KVCacheLayerConfig(
         policy, specs.MambaSpec(**state) if kind == "state" else specs.AttentionSpec(**attention)
     )
@@ -101,8 +107,9 @@ class Executor:
                 page.view(torch.float32).fill_(torch.nan)
             self.config.compilation_config.static_forward_context.update(dict.fromkeys(pages, layer))
             parallel_state.get_tensor_model_parallel_rank = lambda rank=rank: rank
-            self.connectors.append(KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache))
-            self.connectors[-1].register_kv_caches(pages)
+            with configs.set_current_vllm_config(self.config):
+                self.connectors.append(KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache))
+                self.connectors[-1].register_kv_caches(pages)
 
     def _kernel_block(self, group):
         is_state = self.config.kinds[int(group.layer_names[0].split(".")[2])] == "state"
@@ -120,6 +127,8 @@ class Executor:
             connector.handle_preemptions(copy.deepcopy(step.kv_connector_metadata))
         for block in step.new_block_ids_to_zero or ():
             self._zero(block)
+        for order in getattr(step, "kv_cache_block_copies", None) or ():
+            self._copy(order.src_block_id, order.dst_block_id)
         for name, count in step.num_scheduled_tokens.items():
             request, tables = scheduler.requests[name], scheduler.kv_cache_manager.get_block_ids(name)
             stop = request.num_computed_tokens
@@ -151,6 +160,12 @@ class Executor:
                 if kind != "state":
                     pages[_name(layer)].unflatten(0, (self.blocks, -1))[block] = 0
 
+    def _copy(self, source, destination):
+        for pages in self.pages:
+            for page in pages.values():
+                blocks = page.unflatten(0, (self.blocks, -1))
+                blocks[destination] = blocks[source].clone()
+
     def _forward(self, rank, request, tables, start, stop):
         tokens, salt = list(request.all_token_ids), request.cache_salt
 
@@ -168,7 +183,12 @@ class Executor:
         for group, table in zip(self.groups, tables, strict=True):
             for name in group.layer_names:
                 page, kind = self.pages[rank][name], self.config.kinds[layer := int(name.split(".")[2])]
+                size = self.config.cache_config.block_size
                 if kind == "state":
+                    if self.config.caches_state:  # the state moves on to the block of the pass's last token
+                        table = table[: (stop - 1) // size + 1]
+                        if start:
+                            page[table[-1]] = page[table[(start - 1) // size]].clone()
                     slot = page[table[-1], 0, 0].view(torch.float32)
                     conv, state = state_after(start, layer)
                     state_offset = len(conv) // CONV_COLUMNS * (CONV_COLUMNS + self.config.drafts)
@@ -177,7 +197,6 @@ class Executor:
                         assert not start or torch.equal(part, before), f"{name} has the wrong state at token {start}"
                         part[:] = after
                     continue
-                size = self.config.cache_config.block_size
                 for token in range(max(0, start + 1 - WINDOW) if kind == "window" else 0, stop):
                     block, offset = divmod(table[token // size] * size + token % size, page.shape[2])
                     values = _values(tokens[: token + 1], salt, layer, own(HEADS), 2 * DIM)
@@ -194,6 +213,10 @@ class Executor:
 
 class Server:
     def __init__(self, model, role, kinds=("full",) * 2, ranks=1, block_size=16, policy="fail", extra=None, **cache):
+        caches_state = cache.pop("caches_state", False)
+        self._overlaps = cache.pop("overlaps", False)  # as vLLM's async scheduling does, which is its default
+        self._in_flight = []
+        self._pause = 0
         transfer = configs.KVTransferConfig(
             kv_connector="DisaggConnector",
             kv_connector_module_path="disagg.connectors.vllm",
@@ -201,9 +224,20 @@ class Server:
             kv_load_failure_policy=policy,
             kv_connector_extra_config={"transfer": {"message_size": "4KiB"}} | (extra or {}),
         )
+        if "outer_policy" in cache:
+            keys = ("kv_connector", "kv_connector_module_path", "kv_role", "kv_load_failure_policy")
+            entry = {key: getattr(transfer, key) for key in (*keys, "kv_connector_extra_config")}
+            transfer = configs.KVTransferConfig(
+                kv_connector="MultiConnector",
+                kv_role=role,
+                kv_load_failure_policy=cache.pop("outer_policy"),
+                kv_connector_extra_config={"connectors": [entry]},
+            )
         config = configs.VllmConfig(
             model_config=configs.ModelConfig(str(model), dtype="float32", max_model_len=160, enforce_eager=True),
-            cache_config=configs.CacheConfig(block_size=block_size, enable_prefix_caching="state" not in kinds),
+            cache_config=configs.CacheConfig(
+                block_size=block_size, enable_prefix_caching=caches_state or "state" not in kinds
+            ),
             scheduler_config=configs.SchedulerConfig(
                 max_model_len=160,
                 is_encoder_decoder=False,
@@ -217,7 +251,12 @@ class Server:
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         config.parallel_config.tensor_parallel_size = ranks
         defaults = {"kinds": kinds, "layout": "LBHNC", "backend": "FLASH_ATTN", "memory": 2**20}
-        defaults |= {"kernel_block": None, "drafts": 0}
+        defaults |= {"kernel_block": None, "drafts": 0, "caches_state": caches_state}
+        config.scheduler_config.async_scheduling = self._overlaps
+        config.parallel_config.data_parallel_size = cache.pop("replicas", 1)
+        if caches_state:
+            config.cache_config.mamba_block_size = block_size
+            config.cache_config.mamba_cache_mode = "align"
         vars(config).update(defaults | cache)
         self.core = EngineCore(config, Executor, False)
         self.scheduler, self.executor, self.outputs = self.core.scheduler, self.core.model_executor, {}
@@ -226,6 +265,13 @@ class Server:
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params})
         hasher = self.core.request_block_hasher
         self.scheduler.add_request(Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher))
+
+    def add_all(self, requests):
+        for name, prompt in requests:
+            self.add(name, prompt, 1, {"do_remote_decode": True})
+
+    def slow_down(self, seconds):
+        self._pause = seconds
 
     def turn_away(self, name, params):
         """As vLLM's front end reports a request that it has refused."""
@@ -253,8 +299,13 @@ class Server:
 
     def step(self):
         if self.scheduler.has_requests():
+            time.sleep(self._pause)
             step = self.scheduler.schedule()
-            for batch in self.scheduler.update_from_output(step, self.executor.run(self.scheduler, step)).values():
+            self._in_flight.append((step, self.executor.run(self.scheduler, step)))
+            if self._overlaps and len(self._in_flight) < 2:
+                return
+        if self._in_flight:
+            for batch in self.scheduler.update_from_output(*self._in_flight.pop(0)).values():
                 self.outputs |= {output.request_id: output for output in batch.outputs if output.finished}
 
     def result(self, name):

@@ -66,6 +66,11 @@ class Send(Handoff):
                     stream.link.channel.advance(stream.id, self._ready(stream), self._cuda_event)
                 self._seal_if_read()
 
+    def renew(self) -> None:
+        """Give the destination the whole of `queue_timeout` again, from now, in which to ask."""
+        with self._lock:
+            self._waiting_since = self._clock()
+
     def _declare(
         self,
         ticket: Ticket,

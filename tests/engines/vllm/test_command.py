@@ -53,6 +53,13 @@ def test_vllm_takes_the_dtype_of_a_reference_pool_that_it_must_pair_with(options
     assert chosen(options(prefill={"engine": "reference"})) == {"--dtype": "float32"}
 
 
+def test_servers_on_one_cpu_do_not_each_demand_most_of_its_memory(options):
+    assert chosen(options(decode={"engine": "vllm"})) == {
+        "--kv-cache-memory-bytes": "536870912",
+        "--max-model-len": "-1",
+    }
+
+
 def test_a_name_for_the_weights_reaches_the_connector(options):
     transfer = json.loads(options({"weights": "llama@3"})["--kv-transfer-config"])
     assert transfer["kv_connector_extra_config"]["weights"] == "llama@3"

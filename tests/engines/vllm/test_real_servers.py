@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.timeout(1200),
 ]
 DEVICES = {"devices": "cuda:0" if ON_GPU else "cpu", "cache_size": "256MiB", "threads": 1}
+SHARING = SMALL if ON_GPU else ["--enforce-eager"]
 FLOAT32 = {"dtype": "float32"}  # for exact tokens
 VLLM = {"engine": "vllm", "block_size": 32, "vllm_args": SMALL, **DEVICES}
 
@@ -145,7 +146,7 @@ def test_a_mamba2_hybrid_pairs_with_other_ranks_and_another_block_size(tmp_path,
     save_with_random_weights(config, random_model("llama"), tmp_path)
     prompts = [prompt_of(length) for length in (3, 33, 97, 200)]
     on_decode = ["--tensor-parallel-size=2", "--block-size=96"]
-    assert_pair_equals_one_server(tmp_path, prompts, "--no-enable-prefix-caching", on_decode=on_decode)
+    assert_pair_equals_one_server(tmp_path, prompts, on_decode=on_decode)
 
 
 @pytest.mark.parametrize("engines", [("reference", "vllm"), ("vllm", "reference"), ("vllm", "vllm")], ids=" to ".join)
@@ -177,7 +178,10 @@ def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, t
     "sections",
     [
         {"model": FLOAT32, "prefill": VLLM | {"chunk_tokens": 96}, "decode": VLLM},
-        {role: {"engine": "vllm", "devices": DEVICES["devices"], "vllm_args": SMALL} for role in ("prefill", "decode")},
+        {
+            role: {"engine": "vllm", "devices": DEVICES["devices"], "vllm_args": SHARING}
+            for role in ("prefill", "decode")
+        },
     ],
     ids=["as set", "with vLLM's own defaults"],
 )

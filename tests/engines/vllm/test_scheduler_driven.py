@@ -156,9 +156,13 @@ def test_a_proxy_that_mixes_things_up_never_gets_a_token(pair, change, says):
     both.assert_nothing_is_held()
 
 
-@pytest.mark.parametrize("kinds", [("full",) * 2, HYBRID], ids=["full", "hybrid"])
-def test_a_violation_fails_its_request_even_where_a_lost_handoff_is_recomputed(pair, kinds):
-    both = pair(decode={"policy": "recompute", "ranks": 2}, kinds=kinds)
+@pytest.mark.parametrize(
+    ("kinds", "nesting"),
+    [(("full",) * 2, {}), (HYBRID, {}), (("full",) * 2, {"outer_policy": "fail"})],
+    ids=["full", "hybrid", "inside MultiConnector"],
+)
+def test_a_violation_fails_its_request_even_where_a_lost_handoff_is_recomputed(pair, kinds, nesting):
+    both = pair(decode={"policy": "recompute", "ranks": 2} | nesting, kinds=kinds)
     prompt = prompt_of(40)
     wrong, params = both.prefill(prompt)
     both.decode.add(wrong, [prompt[0] + 1, *prompt[1:]], 3, params)
@@ -210,6 +214,7 @@ def test_the_coordinator_validates_every_handoff_and_none_moves_without_it(pair)
         ({"extra": {"transfer": {"path": "smh"}}}, "kv_connector_extra_config: transfer.path"),
         ({"extra": {"http_address": "127.0.0.1:1"}}, "needs a `coordinator`"),
         ({"extra": {"address": "0.0.0.0:0"}}, "allow_unauthenticated"),
+        ({"outer_policy": "recompute"}, "MultiConnector would recompute a contract violation"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start(random_model, options, says):

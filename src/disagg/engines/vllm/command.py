@@ -93,7 +93,8 @@ def _chosen_arguments(config: Config, role: Role) -> list[str]:
         arguments.append(f"--tensor-parallel-size={pool.tensor_parallel}")
     if not pool.leaves_to_vllm("block_size"):
         arguments.append(f"--block-size={pool.block_size}")
-    if not pool.leaves_to_vllm("cache_size"):
+    # On a CPU, each server would by default demand most of the machine's memory, so a second could not start.
+    if "cpu" in pool.devices or not pool.leaves_to_vllm("cache_size"):
         arguments.append(f"--kv-cache-memory-bytes={pool.cache_size}")
         arguments.append("--max-model-len=-1")  # as much as fits, which is what a small cache_size means
     if not pool.leaves_to_vllm("max_requests"):

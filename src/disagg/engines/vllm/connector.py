@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
+from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -100,6 +101,7 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
+        _check_outer_policy(self._kv_transfer_config)
         if self._kv_transfer_config.is_kv_producer and self._settings.transfer.map_pools:
             make_mappable(kv_caches)
         rank = parallel_state.get_tensor_model_parallel_rank()
@@ -160,6 +162,22 @@ def _check_features(vllm_config: Any, settings: Settings) -> None:
             raise ConfigError(f"disagg's connector does not support {feature}.")
     if settings.http_address:
         _role_of(vllm_config, settings)
+
+
+def _check_outer_policy(own: Any) -> None:
+    """Inside MultiConnector, vLLM's scheduler obeys that one's policy, which only the ranks can see."""
+    current = get_current_vllm_config_or_none()
+    outer = current and current.kv_transfer_config
+    if (
+        outer
+        and outer.kv_connector != own.kv_connector
+        and own.is_kv_consumer
+        and outer.kv_load_failure_policy == "recompute"
+    ):
+        raise ConfigError(
+            f"{outer.kv_connector} would recompute a contract violation, which must fail its request. "
+            'Move "kv_load_failure_policy": "recompute" from it into the entry of DisaggConnector.'
+        )
 
 
 def _role_of(vllm_config: Any, settings: Settings) -> Role:

@@ -14,7 +14,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from disagg.contract.slices import Ticket
-from disagg.engines.vllm.messages import TURNED_AWAY, LoadOrder, LoadOrders, Outcome, Source
+from disagg.engines.vllm.messages import (
+    LEFT_TO_DECODE,
+    TURNED_AWAY,
+    LoadOrder,
+    LoadOrders,
+    Outcome,
+    Source,
+    was_cancelled_because,
+)
 from disagg.engines.vllm.protocol import Offer, Settings
 from disagg.engines.vllm.reports import Reports, combine
 from disagg.engines.vllm.siblings import Place, sibling_handoff_id
@@ -140,7 +148,8 @@ class Loads:
         self._reports.record_load(load.handoff_id, load.cut, load.cached, outcome)
         if not isinstance(outcome, DisaggError):
             return
-        if isinstance(outcome, ContractError) or not self._recomputes or load.request.is_finished():
+        may_recompute = self._recomputes or was_cancelled_because(outcome, LEFT_TO_DECODE)
+        if isinstance(outcome, ContractError) or not may_recompute or load.request.is_finished():
             self._orders.failed.append(request_id)
             return
         self._manager.free(load.request)  # every rank is past its fence

@@ -10,11 +10,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from disagg.contract.layout import Layout
 from disagg.contract.slices import Slice, Ticket
-from disagg.errors import DisaggError, HandoffError
+from disagg.errors import DisaggError, HandoffCancelledError, HandoffError
 from disagg.transfer.handoff import Receipt
 
 Outcome = Receipt | DisaggError  # of a handoff, on one rank
-TURNED_AWAY = "decode turned its call away"  # the reason for a decline that holds for the request's siblings too
+# Two reasons for a cancel, on which the other side acts.
+TURNED_AWAY = "decode turned its call away"  # prefill frees the request's siblings too
+LEFT_TO_DECODE = "prefill could not hold all of its call"  # decode computes the prompt, whatever its policy
+
+
+def was_cancelled_because(outcome: Outcome, reason: str) -> bool:
+    return isinstance(outcome, HandoffCancelledError) and str(outcome).endswith(reason)
 
 
 @dataclass
@@ -44,6 +50,7 @@ class SendOrders:
 
     sends: dict[str, tuple[Ticket, Slice]] = field(default_factory=dict)
     revocations: dict[str, HandoffError] = field(default_factory=dict)  # sends that must not be sealed, and why
+    renewals: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from disagg.engines.vllm.groups import CacheGroup
 from disagg.engines.vllm.loads import Loads
 from disagg.engines.vllm.messages import Orders, Outcomes, RankHandshake
@@ -68,6 +70,8 @@ class SchedulerSide:
         return self.sends.finish(request, tables)
 
     def take_orders(self, *, idle: bool) -> Orders:
+        if idle and self.live and not any(request.status == RequestStatus.RUNNING for request in self.live.values()):
+            self.sends.make_room()
         return Orders(self.sends.take_orders(), self.loads.take_orders(), idle)
 
     def hear(self, outcomes: Outcomes) -> None:

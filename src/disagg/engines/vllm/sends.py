@@ -1,7 +1,12 @@
-"""Prefill's part in vLLM's scheduler: it offers a finished request's blocks, which vLLM holds until they are sent."""
+"""Prefill's part in vLLM's scheduler: it offers a finished request's blocks, which vLLM holds until they are sent.
+
+No sibling can be asked for until its whole call has finished. So while a call is unfinished, its held requests' leases
+are renewed, and if they take the room that the rest need, they are given up for decode to compute.
+"""
 
 import dataclasses
 import logging
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,23 +14,24 @@ from vllm.v1.request import RequestStatus
 
 from disagg.contract.slices import Ticket
 from disagg.engines.vllm.groups import CacheGroup
-from disagg.engines.vllm.messages import TURNED_AWAY, Outcome, SendOrders
+from disagg.engines.vllm.messages import LEFT_TO_DECODE, TURNED_AWAY, Outcome, SendOrders, was_cancelled_because
 from disagg.engines.vllm.pin import SchedulerPin
 from disagg.engines.vllm.protocol import Offer, Settings
 from disagg.engines.vllm.reports import Reports, combine
-from disagg.engines.vllm.siblings import Call, Calls, Place
+from disagg.engines.vllm.siblings import Call, Calls, Place, sibling_handoff_id
 from disagg.engines.vllm.tables import TableReader, Tables, count_blocks, cut_of
-from disagg.errors import ContractError, HandoffCancelledError
+from disagg.errors import ContractError, HandoffCancelledError, HandoffError
 
 log = logging.getLogger("vllm.disagg")
 _FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+_RENEWALS_PER_LEASE = 20
 
 
 @dataclass
 class _Computing:
     ticket: Ticket
     call: Call
-    carries_offer: bool  # it is a choice of the call's first prompt
+    is_of_first_prompt: bool  # so its reply may be the one that carries the offer
     cached: int = 0
 
 
@@ -35,7 +41,8 @@ class HeldPrefill:
     call: Call
     pin: SchedulerPin
     blocks: int  # of vLLM's
-    is_wanted: bool = True
+    is_of_first_prompt: bool
+    release_reason: str = ""  # once nobody is to have it
     outcomes: list[Outcome] = field(default_factory=list)
 
 
@@ -57,8 +64,8 @@ class Sends:
         self._addresses = addresses
         self._settings = settings
         self._reports = reports
-        # Where ranks share a port, a later prompt may go to one that the first prompt's offer does not name.
-        self._holds_later_prompts = not shares_a_port(vllm_config.parallel_config)
+        self._shares_a_port = shares_a_port(vllm_config.parallel_config)
+        self._renew_at = 0.0
         self._calls = Calls()
         self._computing: dict[str, _Computing] = {}
         self._orders = SendOrders()
@@ -66,13 +73,18 @@ class Sends:
 
     def add(self, request: Any) -> None:
         place = Place.of(request.request_id)
-        call = self._calls.find(place)
-        ticket = Ticket(call.add(place), cut_of(request))
-        if place.prompt == 0 and not ticket.cut:
-            call.has_offer = False
-        if not (ticket.cut and call.has_offer and (place.prompt == 0 or self._holds_later_prompts)):
+        call = self._calls.join(place)
+        cut = cut_of(request)
+        # Siblings may go to other data-parallel ranks, and a reply has room for one rank's offer.
+        if self._shares_a_port or (place.prompt == 0 and not cut):
+            call.holds_later_prompts = False
+        if not cut or (self._shares_a_port and place.has_other_choices):
             return
-        self._computing[request.request_id] = _Computing(ticket, call, carries_offer=place.prompt == 0)
+        if place.prompt and not call.holds_later_prompts:
+            return
+        ticket = Ticket(sibling_handoff_id(call.first_handoff_id, place.prompt, place.choice), cut)
+        self._computing[request.request_id] = _Computing(ticket, call, is_of_first_prompt=place.prompt == 0)
+        call.computing += 1
         if any(group.window or group.is_state for group in self._groups):
             self._stop_at(request, ticket.cut)
 
@@ -86,6 +98,8 @@ class Sends:
         if computing is None:
             return False, None
         ticket = computing.ticket
+        call = computing.call
+        call.computing -= 1
         if request.status not in _FINISHED_NORMALLY or request.num_computed_tokens < ticket.cut:
             return False, None
         try:
@@ -96,18 +110,21 @@ class Sends:
         if any(group.is_state for group in self._groups):  # what vLLM computed, for the validator to compare
             kv_slice = dataclasses.replace(kv_slice, seed_position=request.num_computed_tokens)
         pin = SchedulerPin(self._manager, self._groups, request)
-        self.held[request.request_id] = HeldPrefill(ticket, computing.call, pin, count_blocks(tables))
+        self.held[request.request_id] = HeldPrefill(
+            ticket, call, pin, count_blocks(tables), computing.is_of_first_prompt
+        )
         self._orders.sends[request.request_id] = ticket, kv_slice
-        if not computing.carries_offer:
+        if not computing.is_of_first_prompt:
             return True, None
+        call.has_offered = True
         offer = Offer(
-            remote_request_id=computing.call.first_handoff_id,
+            remote_request_id=call.first_handoff_id,
             remote_num_tokens=ticket.cut,
             remote_sources=self._addresses,
             remote_lease=self._settings.kv_lease_duration,
             remote_cached_tokens=min(computing.cached, ticket.cut),
-            remote_choices=computing.call.choices,
-            remote_later_prompts=self._holds_later_prompts,
+            remote_choices=call.choices,
+            remote_later_prompts=call.holds_later_prompts,
         )
         return True, offer.signed(self._settings.security)
 
@@ -115,17 +132,25 @@ class Sends:
         """Nobody will ask for this handoff, or for its siblings'. Any thread may call it."""
         for held in list(self.held.values()):
             if held.call.first_handoff_id == first_handoff_id:
-                held.is_wanted = False
+                held.release_reason = "its request has ended"
+
+    def make_room(self) -> None:
+        """vLLM can run nothing. Unless some blocks are about to be freed anyway, give up the newest that are held."""
+        all_held = list(self.held.values())
+        if all_held and all(held.call.computing and not held.release_reason for held in all_held):
+            all_held[-1].release_reason = LEFT_TO_DECODE
 
     def take_orders(self) -> SendOrders:
         orders = self._orders
         self._orders = SendOrders()
         for request_id, held in self.held.items():
-            revocation = held.pin.revocation()
+            revocation = _revocation(held)
             if revocation is not None:
                 orders.revocations[request_id] = revocation
-            elif not held.is_wanted:
-                orders.revocations[request_id] = HandoffCancelledError("its request has ended")
+        now = time.monotonic()
+        if now >= self._renew_at:
+            orders.renewals = [request_id for request_id, held in self.held.items() if held.call.computing]
+            self._renew_at = now + self._settings.kv_lease_duration / _RENEWALS_PER_LEASE
         return orders
 
     def hear(self, request_id: str, outcomes: list[Outcome]) -> None:
@@ -136,7 +161,7 @@ class Sends:
         del self.held[request_id]
         outcome = combine(held.outcomes)
         self._reports.record(held.ticket.handoff_id, outcome)
-        if isinstance(outcome, HandoffCancelledError) and str(outcome).endswith(TURNED_AWAY):
+        if was_cancelled_because(outcome, TURNED_AWAY):
             self.release(held.call.first_handoff_id)
 
     def _stop_at(self, request: Any, cut: int) -> None:
@@ -148,6 +173,17 @@ class Sends:
         if hasattr(request, "truncate_block_hashes") and request.block_hashes:
             hash_block_size = self._manager.block_pool.hash_block_size
             request.truncate_block_hashes(hash_block_size, self._vllm_config.num_hash_lookahead_tokens)
+
+
+def _revocation(held: HeldPrefill) -> HandoffError | None:
+    broken = held.pin.revocation()
+    if broken is not None:
+        return broken
+    if held.release_reason:
+        return HandoffCancelledError(held.release_reason)
+    if not (held.is_of_first_prompt or held.call.holds_later_prompts):
+        return HandoffCancelledError(LEFT_TO_DECODE)
+    return None
 
 
 def shares_a_port(parallel_config: Any) -> bool:

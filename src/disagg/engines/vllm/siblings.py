@@ -7,11 +7,11 @@ A place that is misread leads to another prompt's handoff, which the contract re
 
 import re
 import secrets
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Self
 
-REMEMBERED_CALLS = 16384
+REMEMBERED_IDS = 32768
 _CHOICE = re.compile(r"(?:(?P<choice>\d{1,7})_)?(?P<parent>.*)", re.ASCII | re.DOTALL)
 _PROMPT = re.compile(r"(?P<call>cmpl-.*)-(?P<prompt>\d{1,7})(?:-[0-9a-f]{8})?", re.ASCII | re.DOTALL)
 
@@ -20,20 +20,25 @@ _PROMPT = re.compile(r"(?P<call>cmpl-.*)-(?P<prompt>\d{1,7})(?:-[0-9a-f]{8})?", 
 class Place:
     """Which choice of which prompt of which HTTP call a request is."""
 
-    call: str
+    call: str  # the client may choose this
+    parent: str  # the id that a prompt's choices share, which ends in characters that vLLM draws
     prompt: int
     choice: int
+    has_other_choices: bool
 
     @classmethod
     def of(cls, request_id: str) -> Self:
         """A child of `n` is named CHOICE_PARENT, and a prompt of /v1/completions cmpl-CALL-PROMPT-RANDOM."""
         child = _CHOICE.fullmatch(request_id)
         assert child is not None  # the pattern takes any text
-        choice = int(child["choice"] or 0)
         completion = _PROMPT.fullmatch(child["parent"])
-        if completion is None:
-            return cls(child["parent"], 0, choice)
-        return cls(completion["call"], int(completion["prompt"]), choice)
+        return cls(
+            call=completion["call"] if completion else child["parent"],
+            parent=child["parent"],
+            prompt=int(completion["prompt"]) if completion else 0,
+            choice=int(child["choice"] or 0),
+            has_other_choices=child["choice"] is not None,
+        )
 
 
 def sibling_handoff_id(first: str, prompt: int, choice: int) -> str:
@@ -48,39 +53,47 @@ class Call:
 
     def __init__(self) -> None:
         self.first_handoff_id = secrets.token_hex(8)
-        self.has_offer = True  # whether its reply will carry one
+        self.choices = 0  # of the first prompt. The reply has the offer of the last to finish, by when all have arrived
+        self.computing = 0  # requests that are to be held, and have yet to finish
+        self.holds_later_prompts = True
+        self.has_offered = False
+        self._parents: dict[int, str] = {}  # by prompt
         self._places: set[tuple[int, int]] = set()
-        self._choices: Counter[int] = Counter()  # by prompt
 
-    @property
-    def choices(self) -> int:
-        """Of the first prompt. The reply carries the offer of the last to finish, by when all have arrived."""
-        return self._choices[0]
+    def takes(self, place: Place) -> bool:
+        is_free = (place.prompt, place.choice) not in self._places
+        return is_free and self._parents.get(place.prompt, place.parent) == place.parent
 
-    def has(self, place: Place) -> bool:
-        return (place.prompt, place.choice) in self._places
-
-    def add(self, place: Place) -> str:
-        """The request's handoff id. Choices are numbered as they arrive, since other data-parallel ranks take some."""
-        choice = self._choices[place.prompt]
-        self._choices[place.prompt] += 1
+    def add(self, place: Place) -> None:
+        self._parents[place.prompt] = place.parent
         self._places.add((place.prompt, place.choice))
-        return sibling_handoff_id(self.first_handoff_id, place.prompt, choice)
+        if place.prompt == 0:
+            self.choices = max(self.choices, place.choice + 1)
 
 
 class Calls:
     """A call is remembered after its requests have finished, since a sibling may still be on its way."""
 
     def __init__(self) -> None:
-        self._calls: OrderedDict[int, Call] = OrderedDict()
+        self._calls: OrderedDict[int, Call] = OrderedDict()  # by the hash of a call's id, or of a parent's
 
-    def find(self, place: Place) -> Call:
-        """Clients choose calls' ids, and may use one again: a place that is taken begins a new call."""
-        key = hash(place.call)  # an id may be as long as a header
-        call = self._calls.pop(key, None)
-        if call is None or call.has(place):
+    def join(self, place: Place) -> Call:
+        """The call that a new request belongs to. An id may be used again: a place that is taken begins a new call."""
+        latest = self._calls.get(hash(place.call))
+        call = self._calls.get(hash(place.parent), latest)
+        if call is None or not call.takes(place):
             call = Call()
-        self._calls[key] = call
-        if len(self._calls) > REMEMBERED_CALLS:
-            self._calls.popitem(last=False)
+            if latest is not None and latest.computing:  # the two calls' later prompts cannot be told apart
+                call.holds_later_prompts = False
+                if not latest.has_offered:
+                    latest.holds_later_prompts = False
+            self._remember(place.call, call)
+        self._remember(place.parent, call)
+        call.add(place)
         return call
+
+    def _remember(self, name: str, call: Call) -> None:
+        self._calls[hash(name)] = call
+        self._calls.move_to_end(hash(name))
+        if len(self._calls) > REMEMBERED_IDS:
+            self._calls.popitem(last=False)

@@ -88,6 +88,8 @@ class WorkerSide:
         self.revoke(orders)
         for request_id, (ticket, _) in orders.sends.items():
             self._sends[request_id].advance(ticket.cut)
+        for request_id in self._sends.keys() & orders.renewals:
+            self._sends[request_id].renew()
 
     def _start_loads(self, orders: LoadOrders) -> None:
         for request_id, order in orders.loads.items():
