@@ -94,7 +94,7 @@ def run_the_state_too_far(patch, cluster):
 
     def overshoot(table, tokens, computed):
         advance(table, tokens, computed)
-        stamps, (slot,) = cache.blocks["state"].stamps, table.blocks["state"]
+        stamps, (slot,) = cache.blocks["state"].contents, table.blocks["state"]
         stamps[slot] = stamps[slot]._replace(position=computed + 1)
 
     patch.setattr(cache, "advance", overshoot)

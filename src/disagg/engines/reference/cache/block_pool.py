@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Stamp(NamedTuple):
+class BlockContent(NamedTuple):
     """What a block holds: the tokens up to `position`, whose chained hash is `content`."""
 
     position: int
-    content: bytes
+    hash: bytes
 
 
 class BlockPool:
@@ -21,7 +21,7 @@ class BlockPool:
     def __init__(self, count: int, on_evict: Callable[[bytes], None] = lambda _: None) -> None:
         self.count, self._on_evict = count, on_evict
         self.generations = [0] * count  # rises each time a block loses its last holder
-        self.stamps: list[Stamp | None] = [None] * count
+        self.contents: list[BlockContent | None] = [None] * count
         self.published: dict[bytes, int] = {}  # by content
         self._holders = [0] * count
         self._is_free, self._free_count = np.ones(count, bool), count
@@ -65,11 +65,11 @@ class BlockPool:
         self._cached.pop(block, None)
         self._holders[block] += 1
 
-    def stamp(self, block: int, stamp: Stamp, *, final: bool = False) -> bool:
+    def set_content(self, block: int, stamp: BlockContent, *, final: bool = False) -> bool:
         """A `final` block is published, unless another with the same content is. Says whether it was."""
-        self.stamps[block] = stamp
-        if is_new := final and stamp.content not in self.published:
-            self.published[stamp.content] = block
+        self.contents[block] = stamp
+        if is_new := final and stamp.hash not in self.published:
+            self.published[stamp.hash] = block
         return is_new
 
     def give_back(self, blocks: Sequence[int]) -> list[int]:
@@ -82,10 +82,10 @@ class BlockPool:
             if self._holders[block]:
                 continue
             self.generations[block] += 1
-            if (stamp := self.stamps[block]) and self.published.get(stamp.content) == block:
-                self._cached[block] = stamp.content
+            if (stamp := self.contents[block]) and self.published.get(stamp.hash) == block:
+                self._cached[block] = stamp.hash
             else:
-                self.stamps[block] = None
+                self.contents[block] = None
                 freed.append(block)
         self._mark(freed, free=True)
         return freed
@@ -94,7 +94,7 @@ class BlockPool:
         """Free the block that has this content, if it is only cached."""
         if (block := self.published.get(content, -1)) in self._cached:
             del self.published[content], self._cached[block]
-            self.stamps[block] = None
+            self.contents[block] = None
             self._mark([block], free=True)
             self._on_evict(content)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from disagg.contract.tokens import block_hashes, chain_hash, root_hash
-from disagg.engines.reference.cache.block_pool import Stamp
+from disagg.engines.reference.cache.block_pool import BlockContent
 
 NO_BLOCK = -1
 
@@ -34,7 +34,7 @@ class BlockTable:
         parent = self.hashes[-1] if self.hashes else self.root
         self.hashes += block_hashes(parent, tokens[len(self.hashes) * size : end // size * size], size)
 
-    def stamp_at(self, tokens: Sequence[int], position: int, size: int) -> Stamp:
+    def content_at(self, tokens: Sequence[int], position: int, size: int) -> BlockContent:
         whole, rest = divmod(position, size)
         parent = self.hashes[whole - 1] if whole else self.root
-        return Stamp(position, chain_hash(parent, tokens[position - rest : position]) if rest else parent)
+        return BlockContent(position, chain_hash(parent, tokens[position - rest : position]) if rest else parent)

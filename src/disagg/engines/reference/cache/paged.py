@@ -59,7 +59,7 @@ class PagedCache:
         if hit.length and not receiving:
             table.computed = hit.length
             for name in self._states:
-                self.blocks[name].stamp(table.blocks[name][0], table.stamp_at(tokens, hit.length, size))
+                self.blocks[name].set_content(table.blocks[name][0], table.content_at(tokens, hit.length, size))
         return True
 
     def claim(self, table: BlockTable, start: int, stop: int) -> bool:
@@ -87,17 +87,17 @@ class PagedCache:
         size, before, table.computed = self.block_size, table.computed, computed
         table.hash_up_to(tokens, computed, size)
         ends = {i: min(computed, (i + 1) * size) for i in range(before // size, -(-computed // size))}
-        stamps = {ordinal: table.stamp_at(tokens, end, size) for ordinal, end in ends.items()}
+        stamps = {ordinal: table.content_at(tokens, end, size) for ordinal, end in ends.items()}
         for group in self.layout.groups:
             ids, blocks = table.blocks[group.name], self.blocks[group.name]
             if group.is_state:
-                blocks.stamp(ids[0], stamps[max(stamps)])
+                blocks.set_content(ids[0], stamps[max(stamps)])
                 continue
             whole_from = group.window_start(table.received)  # a handoff may fill its oldest block only in part
             published = []
             for ordinal, stamp in stamps.items():
                 final = self._prefixes and not stamp.position % size and ordinal * size >= whole_from
-                if ids[ordinal] != NO_BLOCK and blocks.stamp(ids[ordinal], stamp, final=final):
+                if ids[ordinal] != NO_BLOCK and blocks.set_content(ids[ordinal], stamp, final=final):
                     published.append(ordinal)
             self._stored(group.name, table, tokens, published)
             behind = slice(group.first_ordinal(before), group.first_ordinal(computed))
@@ -141,14 +141,14 @@ class PagedCache:
         return True
 
     def _checkpoint(self, table: BlockTable, tokens: Sequence[int], position: int) -> None:
-        stamp, previous = table.stamp_at(tokens, position, self.block_size), position - self.block_size
+        stamp, previous = table.content_at(tokens, position, self.block_size), position - self.block_size
         for name in self._states:
             pool = self.blocks[name]
             if previous > max(table.checkpoint_positions):  # of what it generates, a request keeps only the latest
-                pool.evict(table.stamp_at(tokens, previous, self.block_size).content)
-            if stamp.content not in pool.published and pool.available:
+                pool.evict(table.content_at(tokens, previous, self.block_size).hash)
+            if stamp.hash not in pool.published and pool.available:
                 self._contents.copy_state(name, table.blocks[name][0], slot := pool.take(1)[0], position)
-                pool.stamp(slot, stamp, final=True)
+                pool.set_content(slot, stamp, final=True)
                 pool.give_back([slot])
                 self._stored(name, table, tokens, [position // self.block_size - 1])
 

@@ -54,13 +54,13 @@ class RunStep(msgspec.Struct, tag=True):
 
 class StartSend(msgspec.Struct, tag=True):
     ticket: Ticket
-    piece: Slice
+    kv_slice: Slice
     computed: int
 
 
 class StartReceive(msgspec.Struct, tag=True):
     ticket: Ticket
-    piece: Slice
+    kv_slice: Slice
     sources: list[str]
 
 
@@ -81,7 +81,7 @@ class SaveToStore(msgspec.Struct, tag=True):
     touched: dict[str, int]  # how many of a group's first blocks to mark as used
 
 
-Order = RecycleBlocks | CopyState | AdvanceSend | CancelHandoff  # carried out at once, in turn, with no answer
+OneWayCommand = RecycleBlocks | CopyState | AdvanceSend | CancelHandoff  # carried out at once, in turn, with no answer
 Call = RunStep | StartSend | StartReceive | ReadValues | LoadFromStore | SaveToStore
 
 

@@ -144,8 +144,10 @@ class DecodeService(service.DecodeServicer):
         prefill, ticket = request.pairing.prefill, wire.decode_ticket(request.pairing.ticket)
         report.handoff_id, report.prefill_worker = ticket.handoff_id, prefill.id
         engine, table, skip = self._engine, generation.table, generation.table.reused
-        piece = Slice.of(engine.layout, request.tokens, table.blocks, cut=ticket.cut, skip=skip, salt=table.salt)
-        receive = MultiRankHandoff(engine.ranks, commands.StartReceive(ticket, piece, list(prefill.transfer_addresses)))
+        kv_slice = Slice.of(engine.layout, request.tokens, table.blocks, cut=ticket.cut, skip=skip, salt=table.salt)
+        receive = MultiRankHandoff(
+            engine.ranks, commands.StartReceive(ticket, kv_slice, list(prefill.transfer_addresses))
+        )
         call = asyncio.create_task(self._call_prefill(request, skip))
         try:
             try:

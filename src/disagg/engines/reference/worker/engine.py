@@ -69,7 +69,7 @@ class ReferenceEngine:
 
     async def _outcomes(self, call: commands.Call) -> list[Any]:
         """Each rank's answer or error."""
-        answers = map(asyncio.wrap_future, self.ranks.ask(call)[1])
+        answers = map(asyncio.wrap_future, self.ranks.call(call)[1])
         return list(await uninterrupted(asyncio.gather(*answers, return_exceptions=True)))
 
     def check_request(self, tokens: Sequence[int], to_generate: int, audit: bool) -> None:

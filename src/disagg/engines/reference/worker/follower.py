@@ -41,7 +41,7 @@ class Follower:
         self._listener = threading.Thread(target=self._listen, name="disagg-follower", daemon=True)
         self._listener.start()
 
-    def obey(self, order: commands.Order) -> None:
+    def apply(self, order: commands.OneWayCommand) -> None:
         self._write((0, order))
 
     def call(self, number: int, call: commands.Call) -> Future[Any]:
@@ -119,9 +119,9 @@ def follow() -> None:
     reply(0, ready)
     with contextlib.suppress(EOFError, OSError):
         while True:
-            number, command = commands.decode(pipe.recv_bytes(), tuple[int, commands.Order | commands.Call])
+            number, command = commands.decode(pipe.recv_bytes(), tuple[int, commands.OneWayCommand | commands.Call])
             if not number:
-                rank.obey(command)
+                rank.apply(command)
                 continue
             result = rank.call(number, command)
             if isinstance(command, commands.RunStep | commands.LoadFromStore | commands.SaveToStore):

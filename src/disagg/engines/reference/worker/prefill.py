@@ -16,7 +16,7 @@ from disagg.engines.reference.cache.storage import digest
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.engine import ReferenceEngine, fence
 from disagg.engines.reference.worker.ranks import MultiRankHandoff
-from disagg.engines.reference.worker.stored import StoredPrefixes, StoreProgress
+from disagg.engines.reference.worker.stored_prefixes import StoredPrefixes, StoreProgress
 from disagg.errors import ContractError, DisaggError, OverloadedError, PeerLostError, Violation
 from disagg.net import wire
 from disagg.v1 import coordinator_pb2
@@ -92,9 +92,9 @@ class PrefillService(service.PrefillServicer):
                 )
                 if not table.blocks:
                     await self._until(admit)
-                piece = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=table.salt)
-                pin = BlockPin(self._cache, piece, table.root, tokens)
-                send = MultiRankHandoff(self._engine.ranks, commands.StartSend(ticket, piece, table.computed), pin)
+                kv_slice = Slice.of(self._engine.layout, tokens, table.blocks, cut=ticket.cut, salt=table.salt)
+                pin = BlockPin(self._cache, kv_slice, table.root, tokens)
+                send = MultiRankHandoff(self._engine.ranks, commands.StartSend(ticket, kv_slice, table.computed), pin)
                 await self._compute(send, table, tokens, visit)
             computed = time.monotonic()
             await send

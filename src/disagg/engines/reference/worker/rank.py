@@ -30,12 +30,12 @@ from disagg.transfer.send import Pin, Send
 class _RankPin:
     """A follower does not know what its blocks hold. But it hears of each recycled one before that can be rewritten."""
 
-    def __init__(self, piece: Slice, leader: Pin | None) -> None:
-        self._piece, self._leader = piece, leader
+    def __init__(self, kv_slice: Slice, leader: Pin | None) -> None:
+        self._kv_slice, self._leader = kv_slice, leader
         self._lost: str | None = None
 
     def notice(self, recycled: commands.RecycleBlocks) -> None:
-        if len(common := np.intersect1d(self._piece.blocks[recycled.group], recycled.blocks)):
+        if len(common := np.intersect1d(self._kv_slice.blocks[recycled.group], recycled.blocks)):
             self._lost = f"{recycled.group} block {common[0]}"
 
     def verify(self) -> None:
@@ -83,7 +83,7 @@ class Rank:
         self._handoffs: dict[int, Handoff] = {}  # by the number of its call
         self._pins: dict[Send, _RankPin] = {}
 
-    def obey(self, order: commands.Order) -> None:
+    def apply(self, order: commands.OneWayCommand) -> None:
         match order:
             case commands.RecycleBlocks(group, blocks):
                 for pin in list(self._pins.values()):
@@ -101,13 +101,13 @@ class Rank:
         match call:
             case commands.RunStep(rows, drafted):
                 return self.thread.submit(self.runner.step, rows, drafted)
-            case commands.StartSend(ticket, piece, computed):
-                own = _RankPin(piece, pin)
-                self._pins[send := self.agent.send(ticket, piece, computed=computed, pin=own)] = own
+            case commands.StartSend(ticket, kv_slice, computed):
+                own = _RankPin(kv_slice, pin)
+                self._pins[send := self.agent.send(ticket, kv_slice, computed=computed, pin=own)] = own
                 send.add_done_callback(self._pins.pop)
                 return self._track(number, send)
-            case commands.StartReceive(ticket, piece, sources):
-                return self._track(number, self.agent.receive(ticket, piece, sources))
+            case commands.StartReceive(ticket, kv_slice, sources):
+                return self._track(number, self.agent.receive(ticket, kv_slice, sources))
             case commands.LoadFromStore() | commands.SaveToStore():
                 shelf = cast(RankStore, self.store)
                 return self.thread.submit(

@@ -47,17 +47,17 @@ class Ranks:
             raise
 
     def recycle(self, group: str, blocks: list[int]) -> None:
-        self.tell(commands.RecycleBlocks(group, blocks))
+        self.broadcast(commands.RecycleBlocks(group, blocks))
 
     def copy_state(self, group: str, source: int, target: int, position: int) -> None:
-        self.tell(commands.CopyState(group, source, target, position))
+        self.broadcast(commands.CopyState(group, source, target, position))
 
-    def tell(self, order: commands.Order) -> None:
+    def broadcast(self, order: commands.OneWayCommand) -> None:
         for follower in self._followers:
-            follower.obey(order)
-        self.own.obey(order)
+            follower.apply(order)
+        self.own.apply(order)
 
-    def ask(self, call: commands.Call, pin: Pin | None = None) -> tuple[int, list[Future[Any]]]:
+    def call(self, call: commands.Call, pin: Pin | None = None) -> tuple[int, list[Future[Any]]]:
         """The call's number, and each rank's answer."""
         number = next(self._numbers)
         own = self.own.call(number, call, pin)  # first, so that a call which it refuses outright reaches no other
@@ -104,7 +104,7 @@ class MultiRankHandoff:
 
     def __init__(self, ranks: Ranks, call: commands.StartSend | commands.StartReceive, pin: Pin | None = None) -> None:
         self._ranks, self.ticket = ranks, call.ticket
-        self._number, parts = ranks.ask(call, pin)
+        self._number, parts = ranks.call(call, pin)
         self._error: BaseException | None = None
         self.landed_at = 0.0  # when the last rank was done
         for part in parts:
@@ -115,14 +115,14 @@ class MultiRankHandoff:
         return self._outcome.done()
 
     def advance(self, computed: int) -> None:
-        self._ranks.tell(commands.AdvanceSend(self._number, computed))
+        self._ranks.broadcast(commands.AdvanceSend(self._number, computed))
 
     def cancel(self, reason: str = "") -> bool:
         """True if this is what ends it."""
         if self.done() or self._error:
             return False
         self._error = HandoffCancelledError(f"handoff {self.ticket.handoff_id} was cancelled")
-        self._ranks.tell(commands.CancelHandoff(self._number, reason))
+        self._ranks.broadcast(commands.CancelHandoff(self._number, reason))
         return True
 
     def __await__(self) -> Generator[Any, None, Receipt]:
@@ -131,7 +131,7 @@ class MultiRankHandoff:
     async def _gather(self, parts: Sequence["asyncio.Future[Receipt]"]) -> Receipt:
         await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION)
         if first := next((part.exception() for part in parts if part.done() and part.exception()), None):
-            self._ranks.tell(commands.CancelHandoff(self._number, str(first)))
+            self._ranks.broadcast(commands.CancelHandoff(self._number, str(first)))
             self._error = first
             await asyncio.wait(parts)
         if errors := [error for error in (*(part.exception() for part in parts), self._error) if error]:
