@@ -160,4 +160,4 @@ def test_the_built_in_engine_loads_no_pickle_whatever_lies_beside_it(llama, tmp_
 def test_the_built_in_engine_names_what_only_vllm_builds(tmp_path, name, config, says):
     (tmp_path / name).write_text(json.dumps(config))
     with pytest.raises(SettingError, match=f"{says}.*engine: vllm"):
-        Model.outline(Checkpoint(ModelConfig(name=str(tmp_path)), weights=False))
+        Model.without_weights(Checkpoint(ModelConfig(name=str(tmp_path)), weights=False))

@@ -99,6 +99,6 @@ def indexer_process(
 @app.command("rank", hidden=True)
 def rank_process() -> None:
     """Run one further rank of the worker that is on standard input."""
-    from disagg.engines.reference.worker.follower import follow
+    from disagg.engines.reference.worker.follower_process import follow
 
     follow()

@@ -11,11 +11,11 @@ NO_BLOCK = -1
 
 @dataclass(eq=False)
 class BlockTable:
-    """Its blocks, by group and ordinal. A state group's only entry is the slot."""
+    """A request's blocks, by group and ordinal. A state group's only entry is the slot."""
 
     salt: str = ""
     blocks: dict[str, list[int]] = field(default_factory=dict)
-    computed: int = 0
+    computed: int = 0  # tokens that the blocks hold
     reused: int = 0  # tokens found in the prefix cache
     received: int = 0  # the cut of the handoff that filled it
     checkpoint_positions: tuple[int, ...] = (0,)  # where its prompt's state is worth a checkpoint
@@ -29,12 +29,20 @@ class BlockTable:
     def held(self, group: str) -> list[int]:
         return [block for block in self.blocks.get(group, ()) if block != NO_BLOCK]
 
-    def hash_up_to(self, tokens: Sequence[int], end: int, size: int) -> None:
+    def slot(self, state_group: str) -> int:
+        return self.blocks[state_group][0]
+
+    def hash_up_to(self, tokens: Sequence[int], end: int, block_size: int) -> None:
         """Extend `hashes`. A request's tokens only ever grow, so each block is hashed once."""
         parent = self.hashes[-1] if self.hashes else self.root
-        self.hashes += block_hashes(parent, tokens[len(self.hashes) * size : end // size * size], size)
+        start = len(self.hashes) * block_size
+        stop = end // block_size * block_size
+        self.hashes += block_hashes(parent, tokens[start:stop], block_size)
 
-    def content_at(self, tokens: Sequence[int], position: int, size: int) -> BlockContent:
-        whole, rest = divmod(position, size)
-        parent = self.hashes[whole - 1] if whole else self.root
-        return BlockContent(position, chain_hash(parent, tokens[position - rest : position]) if rest else parent)
+    def content_at(self, tokens: Sequence[int], position: int, block_size: int) -> BlockContent:
+        """The content of a block that ends with `tokens[:position]`. `hashes` must reach that far."""
+        whole_blocks, rest = divmod(position, block_size)
+        parent = self.hashes[whole_blocks - 1] if whole_blocks else self.root
+        if not rest:
+            return BlockContent(position, parent)
+        return BlockContent(position, chain_hash(parent, tokens[position - rest : position]))

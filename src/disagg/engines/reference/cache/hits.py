@@ -12,35 +12,56 @@ from disagg.engines.reference.cache.block_pool import BlockPool
 class Hit:
     length: int = 0  # tokens
     blocks: Mapping[str, Mapping[int, int]] = field(default_factory=dict)  # by group and ordinal
-    junction: int = 0  # how far the full-attention groups alone match: where this prompt leaves an earlier one
+    common_prefix: int = 0  # how far the full-attention groups alone match: where this prompt leaves an earlier one
 
 
 class HitFinder:
     """`hashes` are those of the request's whole blocks, as far as a hit may go."""
 
     def __init__(self, pools: Mapping[str, BlockPool], hashes: Sequence[bytes], block_size: int) -> None:
-        self._pools, self._hashes, self._size = pools, hashes, block_size
+        self._pools = pools
+        self._hashes = hashes
+        self._block_size = block_size
 
     def to_compute(self, groups: Sequence[Group]) -> Hit:
         """The longest prefix after which the model can go on: it needs each window, and a checkpoint of the state."""
-        length, full = self._longest(groups), [g for g in groups if not g.is_state and g.window is None]
-        blocks = {group.name: self._blocks(group, HitRule.of(group, self._size).used(length)) for group in groups}
-        return Hit(length, blocks, self._longest(full) if full else 0)
+        length = self._longest(groups)
+        blocks = {}
+        for group in groups:
+            ordinals = HitRule.of(group, self._block_size).used(length)
+            blocks[group.name] = self._blocks(group, ordinals)
+        full_attention = [group for group in groups if not group.is_state and group.window is None]
+        common_prefix = self._longest(full_attention) if full_attention else 0
+        return Hit(length, blocks, common_prefix)
 
     def to_receive(self, groups: Sequence[Group], cut: int) -> Hit:
         """The longest prefix that a handoff can skip. It brings the state, and the only window needed is the cut's."""
-        firsts, end = {g.name: g.first_ordinal(cut) for g in groups if not g.is_state}, len(self._hashes)
-        for name, first in firsts.items():
-            end = next((i for i in range(first, end) if self._hashes[i] not in self._pools[name].published), end)
-        blocks = {g.name: self._blocks(g, range(firsts[g.name], end)) for g in groups if not g.is_state}
-        return Hit(end * self._size, blocks) if any(blocks.values()) else Hit()
+        paged = [group for group in groups if not group.is_state]
+        end = len(self._hashes)
+        for group in paged:
+            end = self._first_missing(group, group.first_ordinal(cut), end)
+        blocks = {group.name: self._blocks(group, range(group.first_ordinal(cut), end)) for group in paged}
+        if not any(blocks.values()):
+            return Hit()
+        return Hit(end * self._block_size, blocks)
 
     def _longest(self, groups: Sequence[Group]) -> int:
-        reaches, published = (
-            [HitRule.of(g, self._size) for g in groups],
-            [self._pools[g.name].published for g in groups],
-        )
-        return longest_hit(reaches, len(self._hashes) * self._size, lambda g, i: self._hashes[i] in published[g])
+        rules = [HitRule.of(group, self._block_size) for group in groups]
+        published = [self._pools[group.name].published for group in groups]
+
+        def is_present(group_index: int, ordinal: int) -> bool:
+            return self._hashes[ordinal] in published[group_index]
+
+        return longest_hit(rules, len(self._hashes) * self._block_size, is_present)
+
+    def _first_missing(self, group: Group, start: int, stop: int) -> int:
+        """The first ordinal in [start, stop) that is not cached, or `stop`."""
+        published = self._pools[group.name].published
+        for ordinal in range(start, stop):
+            if self._hashes[ordinal] not in published:
+                return ordinal
+        return stop
 
     def _blocks(self, group: Group, ordinals: range) -> dict[int, int]:
-        return {ordinal: self._pools[group.name].published[self._hashes[ordinal]] for ordinal in ordinals}
+        published = self._pools[group.name].published
+        return {ordinal: published[self._hashes[ordinal]] for ordinal in ordinals}

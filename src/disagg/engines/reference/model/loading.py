@@ -25,11 +25,14 @@ def refusing(checkpoint: Checkpoint, problem: str) -> Iterator[None]:
     except SettingError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line}"
         raise SettingError("model.name", f"{checkpoint.name} {problem} ({cause}).") from error
 
 
 class Model:
+    """A causal language model, for inference."""
+
     def __init__(self, module: Any) -> None:
         self.module = module.eval().requires_grad_(False)
         self.config = module.config.get_text_config()
@@ -37,15 +40,15 @@ class Model:
         self.device: torch.device = module.device
         self.vocab_size: int = self.config.vocab_size
         self.layer_types: list[str] = list(getattr(self.config, "layer_types", None) or ())
-        eos = module.generation_config.eos_token_id
-        self.eos = frozenset([eos] if isinstance(eos, int) else eos or ())
-        # A version that knows only the older name takes the newer one and ignores it.
-        self._cache_name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+        self.eos = _end_tokens(module.generation_config.eos_token_id)
+        # transformers 5.19, the newest that vLLM 0.32 allows, has only the older name. It ignores the newer one.
+        parameters = inspect.signature(module.forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, sharding: Sharding = WHOLE, rank: int = 0, device: str = "cpu") -> Self:
         """With several ranks, all must have joined their group and call this together."""
-        _hush()
+        _silence_transformers()
         options: dict[str, Any] = {"device_map": device}
         if sharding.ranks > 1:  # `join_group` has chosen the device
             options = {"distributed_config": DistributedConfig(tp_size=sharding.ranks, tp_plan=sharding.plan)}
@@ -60,19 +63,19 @@ class Model:
                 **options,
             )
             sharding.pick_heads(module, rank)
-        if missing := sorted(report["missing_keys"]):  # transformers would make them up, differently in each worker
-            raise SettingError(
-                "model.name", f"{checkpoint.name} lacks {len(missing)} weights, {missing[0]} among them."
-            )
+        missing = sorted(report["missing_keys"])
+        if missing:  # transformers would make them up, differently in each worker
+            problem = f"{checkpoint.name} lacks {len(missing)} weights, {missing[0]} among them."
+            raise SettingError("model.name", problem)
         if sharding.ranks > 1 and module.device != torch.device(device):
             problem = f"transformers put rank {rank} on {module.device}, not {device}"
             raise ConfigError(f"{problem}. To use several ranks on the CPU, hide the GPUs with CUDA_VISIBLE_DEVICES=.")
         return cls(module)
 
     @classmethod
-    def outline(cls, checkpoint: Checkpoint) -> Self:
+    def without_weights(cls, checkpoint: Checkpoint) -> Self:
         """The model on the meta device: it has every shape and no weights."""
-        _hush()
+        _silence_transformers()
         with refusing(checkpoint, "could not be built as a causal language model"), torch.device("meta"):
             module = transformers.AutoModelForCausalLM.from_config(
                 _read_config(checkpoint),
@@ -100,16 +103,37 @@ class Model:
         keep: int = 1,
     ) -> tuple[torch.Tensor, Any]:
         """The logits of each row's last `keep` tokens, on the host, and the cache. `masks` is by attention layer."""
-        mask: Any = next(iter(masks.values())) if masks else None
-        if masks is not None and len(set(self.layer_types)) > 1:
-            mask = dict.fromkeys(self.layer_types)
-            for layer, layer_mask in masks.items():  # a layer that shares another's cache takes its mask too
-                mask[self.layer_types[layer]] = layer_mask
-        ids, positions = ids.to(self.device), None if positions is None else positions.to(self.device)
-        arguments = {"position_ids": positions, "attention_mask": mask, self._cache_name: cache}
-        output = self.module(ids, use_cache=True, logits_to_keep=keep, **arguments)
+        if positions is not None:
+            positions = positions.to(self.device)
+        output = self.module(
+            ids.to(self.device),
+            position_ids=positions,
+            attention_mask=self._attention_mask(masks),
+            use_cache=True,
+            logits_to_keep=keep,
+            **{self._cache_argument: cache},
+        )
         logits = output.logits[:, -keep:].float()
-        return logits if logits.is_meta else logits.cpu(), getattr(output, self._cache_name, None)
+        if not logits.is_meta:
+            logits = logits.cpu()
+        return logits, getattr(output, self._cache_argument, None)
+
+    def _attention_mask(self, masks: Mapping[int, torch.Tensor] | None) -> Any:
+        """A model with one type of layer takes one mask, and any other a mask for each type."""
+        if masks is None:
+            return None
+        if len(set(self.layer_types)) <= 1:
+            return next(iter(masks.values()), None)
+        by_type = dict.fromkeys(self.layer_types)
+        for layer, mask in masks.items():  # a layer that shares another's cache takes its mask too
+            by_type[self.layer_types[layer]] = mask
+        return by_type
+
+
+def _end_tokens(eos_token_id: int | list[int] | None) -> frozenset[int]:
+    if isinstance(eos_token_id, int):
+        return frozenset([eos_token_id])
+    return frozenset(eos_token_id or ())
 
 
 def _read_config(checkpoint: Checkpoint) -> Any:
@@ -137,6 +161,6 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     raise SettingError("model.name", f"{problem}. {remedy}.")
 
 
-def _hush() -> None:
+def _silence_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

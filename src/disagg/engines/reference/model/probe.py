@@ -1,7 +1,7 @@
 """Learns what a model caches by running it on two tokens without weights."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,9 +27,11 @@ Kind = Literal["attention", "mla", "state"]
 
 @dataclass(frozen=True)
 class CachePlan:
+    """A pool's cache for one model."""
+
     layout: Layout
-    context: int  # the model's
-    max_tokens: int  # the pool's, which is no more than that
+    context: int  # the longest sequence that the model allows
+    max_tokens: int  # the longest that the pool can hold, which is no more than that
     block_size: int
     sharding: Sharding
     drafts: int
@@ -42,29 +44,59 @@ class CachePlan:
 
 
 def plan_cache(checkpoint: Checkpoint, pool: PoolConfig, role: Role, weights: str = "") -> CachePlan:
-    model = Model.outline(checkpoint)
-    _check_layer_types(model)
+    """It reads no weights. `weights` is what names them in the layout."""
+    model = Model.without_weights(checkpoint)
+    check_layer_types(model)
     with refusing(checkpoint, "has a cache type that is not supported"):
         sharding = plan_sharding(model.module, pool.tensor_parallel, role)
-        groups = _groups(model, pool.block_size, replicated=sharding.ranks > 1 and not sharding.splits_heads)
+        groups = cache_groups(model, pool.block_size, replicated=sharding.ranks > 1 and not sharding.splits_heads)
     shape = Layout(weights, groups, {**checkpoint.settings, "dtype": checkpoint.dtype}, pool.tensor_parallel)
-    layout, replay_group = size_layout(shape, pool, role), _replay_group(model, groups) if pool.drafts else None
-    limit = length_limit(layout, pool, model.context)
-    return CachePlan(layout, model.context, limit, pool.block_size, sharding, pool.drafts, replay_group)
+    layout = size_layout(shape, pool, role)
+    return CachePlan(
+        layout=layout,
+        context=model.context,
+        max_tokens=length_limit(layout, pool, model.context),
+        block_size=pool.block_size,
+        sharding=sharding,
+        drafts=pool.drafts,
+        replay_group=_replay_group(model, groups) if pool.drafts else None,
+    )
 
 
 def plan_pair(checkpoint: Checkpoint, config: Config, roles: Sequence[Role] = ROLES) -> dict[Role, CachePlan]:
     """Both pools' plans, without weights. Raises SettingError if no handoff between them can be planned."""
     plans = {role: plan_cache(checkpoint, config.pool(role), role) for role in roles}
+    if len(plans) < len(ROLES):
+        return plans
     try:
-        if len(plans) == 2:
-            Route(plans["prefill"].layout, plans["decode"].layout)
+        Route(plans["prefill"].layout, plans["decode"].layout)
     except ContractError as error:  # they have one model, so only their ranks can differ
         raise SettingError("prefill.tensor_parallel", f"the pools cannot pair: {error}.") from None
     return plans
 
 
-def _check_layer_types(model: Model) -> None:
+def _replay_group(model: Model, groups: list[Group]) -> str | None:
+    """The state group, if there is one. To verify drafts it must be the only one, and all of KDA layers."""
+    states = [group for group in groups if group.is_state]
+    if not states:
+        return None
+    kda_indices = [layer.layer_idx for layer in kda_layers(model)]
+    if len(states) > 1 or list(states[0].layers) != kda_indices:
+        problem = f"{model.config.model_type} cannot speculate: its recurrent layers cannot take back a rejected draft."
+        raise SettingError("decode.speculative", f"{problem} Only kimi_linear's KDA layers can. Remove this section.")
+    return states[0].name
+
+
+@dataclass(frozen=True)
+class _LayerCache:
+    """What one layer caches. Layers for which this is equal form a group."""
+
+    kind: Kind
+    window: int | None
+    specs: list[TensorSpec]
+
+
+def check_layer_types(model: Model) -> None:
     """Before the model runs, since another type of layer may fail on our masks with an obscure error."""
     counts = Counter(kind for kind in model.layer_types if kind not in _ATTENTION_TYPES | _OTHER_TYPES)
     if counts:
@@ -73,52 +105,61 @@ def _check_layer_types(model: Model) -> None:
         raise SettingError("model.name", f"{problem} {_SUPPORTED}")
 
 
-def _replay_group(model: Model, groups: list[Group]) -> str | None:
-    if not (states := [group for group in groups if group.is_state]):
-        return None
-    if [list(group.layers) for group in states] != [[layer.layer_idx for layer in kda_layers(model)]]:
-        problem = f"{model.config.model_type} cannot speculate: its recurrent layers cannot take back a rejected draft."
-        raise SettingError("decode.speculative", f"{problem} Only kimi_linear's KDA layers can. Remove this section.")
-    return states[0].name
+def cache_groups(model: Model, block_size: int, replicated: bool) -> list[Group]:
+    """Each has one block. `replicated` says that every rank has every KV head."""
+    by_layer = _layer_caches(model, replicated)
+    distinct: list[_LayerCache] = []
+    for cache in by_layer.values():
+        if cache not in distinct:
+            distinct.append(cache)
+
+    groups: list[Group] = []
+    for cache in distinct:
+        name = name_group(_base_name(cache), [group.name for group in groups])
+        layers = [layer for layer, other in by_layer.items() if other == cache]
+        size = 0 if cache.kind == "state" else block_size
+        groups.append(Group(name, layers, cache.specs, blocks=1, block_size=size, window=cache.window, kind=cache.kind))
+    return groups
 
 
 def layer_tensors(layer: Any) -> dict[str, torch.Tensor]:
     """What one layer of a transformers cache holds, under the names that layouts use."""
     if not isinstance(layer, LinearAttentionLayer):
         return {"keys": layer.keys, "values": layer.values}  # for MLA, the latent and the shared part of the key
-    held = {f"{kind}_{i}": t for kind in ("conv", "recurrent") for i, t in getattr(layer, f"{kind}_states").items()}
-    return {name: tensor for name, tensor in held.items() if tensor is not None}
+    tensors = {}
+    for kind, states in (("conv", layer.conv_states), ("recurrent", layer.recurrent_states)):
+        for number, tensor in states.items():
+            if tensor is not None:
+                tensors[f"{kind}_{number}"] = tensor
+    return tensors
 
 
-def _groups(model: Model, block_size: int, replicated: bool) -> list[Group]:
-    with torch.device("meta"):
-        mask = torch.zeros(1, 1, 2, 2, dtype=model.dtype)
-        masks = {i: mask for i, kind in enumerate(model.layer_types or ["attention"]) if kind in _ATTENTION_TYPES}
-        _, cache = model.forward(torch.zeros(1, 2, dtype=torch.long), None, torch.arange(2)[None], masks)
-    if not getattr(cache, "layers", None):
-        raise TypeError(f"it returns {type(cache).__name__}, not a cache of layers")
-
-    alike: dict[str, list[int]] = defaultdict(list)
-    shapes: dict[str, tuple[Kind, int | None, list[TensorSpec]]] = {}
-    for index, layer in enumerate(cache.layers):
+def _layer_caches(model: Model, replicated: bool) -> dict[int, _LayerCache]:
+    """By layer, for those that cache anything."""
+    caches = {}
+    for index, layer in enumerate(_run_two_tokens(model).layers):
         # A layer caches nothing if it is only an MLP, or reads another layer's keys and values. Depending on the
         # version of transformers, it has a placeholder or an empty recurrent cache.
         if type(layer).__name__ == "DummyLayer":
             continue
         kind = _kind(model, index, layer)
-        specs = list(_specs(model, layer, replicated))
+        tensors = layer_tensors(layer)
+        specs = [_spec(model, kind, name, tensor, replicated) for name, tensor in tensors.items()]
         if specs:
-            shape = (kind, getattr(layer, "sliding_window", None), specs)
-            shapes[repr(shape)] = shape
-            alike[repr(shape)].append(index)
+            caches[index] = _LayerCache(kind, getattr(layer, "sliding_window", None), specs)
+    return caches
 
-    groups: list[Group] = []
-    for key, (kind, window, specs) in shapes.items():
-        name = "window" if window else {"attention": "full"}.get(kind, kind)
-        name = name_group(name, [group.name for group in groups])
-        size = 0 if kind == "state" else block_size
-        groups.append(Group(name, alike[key], specs, 1, size, window, kind))
-    return groups
+
+def _run_two_tokens(model: Model) -> Any:
+    """The transformers cache that they leave."""
+    with torch.device("meta"):
+        mask = torch.zeros(1, 1, 2, 2, dtype=model.dtype)
+        layer_types = model.layer_types or ["attention"]
+        masks = {layer: mask for layer, kind in enumerate(layer_types) if kind in _ATTENTION_TYPES}
+        _, cache = model.forward(torch.zeros(1, 2, dtype=torch.long), None, torch.arange(2)[None], masks)
+    if not getattr(cache, "layers", None):
+        raise TypeError(f"it returns {type(cache).__name__}, not a cache of layers")
+    return cache
 
 
 def _kind(model: Model, index: int, layer: Any) -> Kind:
@@ -128,16 +169,26 @@ def _kind(model: Model, index: int, layer: Any) -> Kind:
     if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or declared not in _ATTENTION_TYPES:
         problem = f"layer {index} has an unsupported cache type: {type(layer).__name__}, for {declared}."
         raise SettingError("model.name", f"{problem} {_SUPPORTED}")
-    return "mla" if getattr(model.config, "kv_lora_rank", None) and layer.keys.shape[1] == 1 else "attention"
+    if getattr(model.config, "kv_lora_rank", None) and layer.keys.shape[1] == 1:  # one latent, for all heads
+        return "mla"
+    return "attention"
 
 
-def _specs(model: Model, layer: Any, replicated: bool) -> Iterator[TensorSpec]:
-    for name, tensor in layer_tensors(layer).items():
-        dtype, sizes = str(tensor.dtype).removeprefix("torch."), tensor.shape[1:]
-        if not isinstance(layer, LinearAttentionLayer):
-            yield TensorSpec(name, dtype, {"dim": sizes[2]}, heads=sizes[0], replicated=replicated)
-        elif name.startswith("conv"):
-            yield TensorSpec(name, dtype, dict(zip(("channel", "column"), sizes, strict=True)), replicated=True)
-        else:
-            axes = _STATE_AXES["delta" if hasattr(model.config, "linear_conv_kernel_dim") else "mamba"]
-            yield TensorSpec(name, dtype, dict(zip(axes, sizes[1:], strict=True)), heads=sizes[0], replicated=True)
+def _spec(model: Model, kind: Kind, name: str, tensor: torch.Tensor, replicated: bool) -> TensorSpec:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if kind != "state":
+        _, heads, _, dim = tensor.shape  # [row, head, token, dim]
+        return TensorSpec(name, dtype, {"dim": dim}, heads=heads, replicated=replicated)
+    if name.startswith("conv"):
+        _, channels, columns = tensor.shape
+        return TensorSpec(name, dtype, {"channel": channels, "column": columns}, replicated=True)
+    _, heads, *sizes = tensor.shape
+    family = "delta" if hasattr(model.config, "linear_conv_kernel_dim") else "mamba"
+    axes = dict(zip(_STATE_AXES[family], sizes, strict=True))
+    return TensorSpec(name, dtype, axes, heads=heads, replicated=True)
+
+
+def _base_name(cache: _LayerCache) -> str:
+    if cache.window:
+        return "window"
+    return "full" if cache.kind == "attention" else cache.kind

@@ -6,7 +6,7 @@ The model is not patched. It is handed a transformers `Cache` made for the step,
 - a recurrent layer is a stock one, loaded from the rows' slots before the step and stored back after it.
 
 Every row of a step has the same number of new tokens, however long its history, so recurrent layers never see padding.
-The exception is a drafted step, whose rows are a golden token and any number of drafts. There short rows are padded,
+The exception is a drafted step, whose rows are a sampled token and any number of drafts. There short rows are padded,
 and KDA layers go through their replay caches.
 """
 
@@ -25,6 +25,8 @@ from disagg.engines.reference.model.kda_layers import kda_layers, replaying
 from disagg.engines.reference.model.loading import Model
 from disagg.engines.reference.model.probe import layer_tensors
 
+_NO_WINDOW = 2**31  # tokens
+
 
 @dataclass(frozen=True)
 class Row:
@@ -39,23 +41,29 @@ class Row:
 class _Addresses:
     """Where one group's tokens lie. `write` and `read` have a leading axis of two: the block, and the place in it."""
 
-    real: torch.Tensor  # which of all rows' new tokens are not padding, and so are written
+    real: torch.Tensor  # the indices, among all rows' new tokens, of those that are not padding and so are written
     write: torch.Tensor  # [real token]
     read: torch.Tensor  # [row, context token]
     mask: torch.Tensor  # [row, 1, new token, context token], additive
 
 
 class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
+    """An attention layer's cache for one step. Its `pools` are the keys and the values: [block, token, head, dim]."""
+
     def __init__(self, pools: list[torch.Tensor], addresses: _Addresses) -> None:
         super().__init__()
-        self._pools, self._addresses = pools, addresses
+        self._pools = pools
+        self._addresses = addresses
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
         """Takes [row, head, new token, dim], and returns [row, head, context token, dim]."""
+        write = tuple(self._addresses.write)
+        read = tuple(self._addresses.read)
         contexts = []
         for pool, new in zip(self._pools, (keys, values), strict=True):
-            pool[tuple(self._addresses.write)] = new.transpose(1, 2).flatten(0, 1)[self._addresses.real]
-            contexts.append(pool[tuple(self._addresses.read)].transpose(1, 2))
+            by_token = new.transpose(1, 2).flatten(0, 1)
+            pool[write] = by_token[self._addresses.real]
+            contexts.append(pool[read].transpose(1, 2))
         return tuple(contexts)
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
@@ -73,83 +81,123 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
 class Runner:
     def __init__(self, model: Model, storage: Storage) -> None:
-        self.model, self.storage = model, storage
+        self.model = model
+        self.storage = storage
         self._layer_count = max(len(model.layer_types), sum(storage.layout.stages))
         self._kda_layers = kda_layers(model)
 
     @torch.inference_mode()
     def step(self, rows: Sequence[Row], drafted: bool = False) -> torch.Tensor:
         """The logits of each row's last token, [row, 1, vocab], or if `drafted` of all its tokens."""
-        counts = torch.tensor([len(row.tokens) for row in rows])
         ids = pad_sequence([torch.tensor(row.tokens) for row in rows], batch_first=True)
-        computed, offsets = torch.tensor([row.computed for row in rows]), torch.arange(ids.shape[1])
-        positions, real = computed[:, None] + offsets.minimum(counts[:, None] - 1), offsets < counts[:, None]
+        width = ids.shape[1]
+        positions, is_real = _positions(rows, width)
         layers: list[Any] = [LinearAttentionLayer() for _ in range(self._layer_count)]
         masks = {}
         with contextlib.ExitStack() as states:
             for group in self.storage.layout.groups:
-                if group.is_state:
-                    states.enter_context(self._replayed(group, rows) if drafted else self._loaded(group, rows, layers))
-                    continue
-                blocks = pad_sequence([torch.tensor(row.blocks[group.name]) for row in rows], batch_first=True)
-                addresses, pools = self._address(group, blocks, positions, real), self.storage.tensors[group.name]
-                for index, layer in enumerate(group.layers):
-                    layers[layer] = _PagedLayer([pool[index] for pool in pools.values()], addresses)
-                    masks[layer] = addresses.mask
-            return self.model.forward(ids, Cache(layers=layers), positions, masks, ids.shape[1] if drafted else 1)[0]
+                if group.is_state and drafted:
+                    states.enter_context(self._replayed_state(group, rows))
+                elif group.is_state:
+                    states.enter_context(self._loaded_state(group, rows, layers))
+                else:
+                    addresses = self._addresses(group, rows, positions, is_real)
+                    pools = self.storage.tensors[group.name].values()
+                    for index, layer in enumerate(group.layers):
+                        layers[layer] = _PagedLayer([pool[index] for pool in pools], addresses)
+                        masks[layer] = addresses.mask
+            logits, _ = self.model.forward(ids, Cache(layers=layers), positions, masks, keep=width if drafted else 1)
+        return logits
 
     @contextlib.contextmanager
-    def _loaded(self, group: Group, rows: Sequence[Row], layers: list[Any]) -> Iterator[None]:
-        pools, slots = self.storage.tensors[group.name], torch.tensor([row.blocks[group.name][0] for row in rows])
-        for row in rows:
-            self.storage.settle(group.name, row.blocks[group.name][0], row.computed)
-        fresh = torch.tensor([not row.computed for row in rows], device=self.model.device)
+    def _loaded_state(self, group: Group, rows: Sequence[Row], layers: list[Any]) -> Iterator[None]:
+        """Put the rows' state in `layers`, and store it back if the step succeeds."""
+        pools = self.storage.tensors[group.name]
+        slot_ids = _slots(group, rows)
+        for slot, row in zip(slot_ids, rows, strict=True):
+            self.storage.flush_replay(group.name, slot, row.computed)
+        slots = torch.tensor(slot_ids)
+        is_new = torch.tensor([row.computed == 0 for row in rows], device=self.model.device)
         for index, layer in enumerate(group.layers):
-            layers[layer] = _load_state({name: pool[index] for name, pool in pools.items()}, slots, fresh)
+            layer_pools = {name: pool[index] for name, pool in pools.items()}
+            layers[layer] = _recurrent_layer(layer_pools, slots, is_new)
         yield
         for index, layer in enumerate(group.layers):
             for name, state in layer_tensors(layers[layer]).items():
-                pools[name][index, slots] = state.view(-1, *pools[name].shape[2:])
+                pool = pools[name]
+                pool[index, slots] = state.view(-1, *pool.shape[2:])
 
-    def _replayed(self, group: Group, rows: Sequence[Row]) -> contextlib.AbstractContextManager[None]:
-        replay, slots = self.storage.replay[group.name], [row.blocks[group.name][0] for row in rows]
+    def _replayed_state(self, group: Group, rows: Sequence[Row]) -> contextlib.AbstractContextManager[None]:
+        """Within it, the KDA layers verify the rows' drafts through their replay caches."""
+        replay = self.storage.replay[group.name]
+        slots = _slots(group, rows)
         for slot, row in zip(slots, rows, strict=True):
-            for pool in self.storage.tensors[group.name].values() if not row.computed else ():
-                pool[:, slot] = 0
+            if row.computed == 0:
+                for pool in self.storage.tensors[group.name].values():
+                    pool[:, slot] = 0
             if slot not in replay:
                 replay.seed(slot, row.computed)
         batch = replay.begin(slots, [row.computed for row in rows], [len(row.tokens) - 1 for row in rows])
         return replaying(self._kda_layers, replay, batch)
 
-    def _address(self, group: Group, blocks: torch.Tensor, positions: torch.Tensor, real: torch.Tensor) -> _Addresses:
+    def _addresses(
+        self, group: Group, rows: Sequence[Row], positions: torch.Tensor, is_real: torch.Tensor
+    ) -> _Addresses:
+        blocks = pad_sequence([torch.tensor(row.blocks[group.name]) for row in rows], batch_first=True)
+
         def locate(tokens: torch.Tensor) -> torch.Tensor:
             return torch.stack([blocks.gather(1, tokens // group.block_size), tokens % group.block_size])
 
-        window, last = group.window or 2**31, positions[:, -1:]
+        window = group.window or _NO_WINDOW
+        last = positions[:, -1:]
         oldest = (positions[:, :1] + 1 - window).clamp(min=0)
-        context = oldest + torch.arange(int((last - oldest).max()) + 1)
+        context_length = int((last - oldest).max()) + 1
+        context = oldest + torch.arange(context_length)  # [row, context token]
+
         age = positions[:, :, None] - context[:, None, :]
-        hidden = (age < 0) | (age >= window)
-        mask = torch.zeros(hidden.shape, dtype=self.model.dtype).masked_fill(hidden, torch.finfo(self.model.dtype).min)
-        # A short row is padded with its own last token, because a mask does not hide NaN in unwritten memory.
-        tensors = (
-            real.flatten().nonzero()[:, 0],
-            locate(positions)[:, real],
-            locate(context.minimum(last)),
-            mask[:, None],
+        is_hidden = (age < 0) | (age >= window)
+        dtype = self.model.dtype
+        mask = torch.zeros(is_hidden.shape, dtype=dtype).masked_fill(is_hidden, torch.finfo(dtype).min)
+
+        device = self.model.device
+        return _Addresses(
+            real=is_real.flatten().nonzero()[:, 0].to(device),
+            write=locate(positions)[:, is_real].to(device),
+            # A short row is padded with its own last token, because a mask does not hide NaN in unwritten memory.
+            read=locate(context.minimum(last)).to(device),
+            mask=mask[:, None].to(device),
         )
-        return _Addresses(*(tensor.to(self.model.device) for tensor in tensors))
 
 
-def _load_state(pools: dict[str, torch.Tensor], slots: torch.Tensor, fresh: torch.Tensor) -> Any:
-    names = [(name, *name.split("_")) for name in pools]
-    layer = LinearAttentionLayer(1 + max(int(number) for _, _, number in names))
-    for name, kind, number in names:
-        state, index = pools[name][slots], int(number)
-        state[fresh] = 0
-        if kind == "conv":
-            state = state.squeeze(1)  # it has no heads
-            layer.conv_kernel_size[index] = state.shape[-1]
-        getattr(layer, f"{kind}_states")[index] = state
-        getattr(layer, f"is_{kind}_states_initialized")[index] = layer.has_previous_state[index] = True
+def _positions(rows: Sequence[Row], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each new token's position, and whether it is real: [row, new token]. Padding repeats its row's last position."""
+    counts = torch.tensor([len(row.tokens) for row in rows])[:, None]
+    computed = torch.tensor([row.computed for row in rows])[:, None]
+    offsets = torch.arange(width)
+    positions = computed + offsets.minimum(counts - 1)
+    return positions, offsets < counts
+
+
+def _slots(group: Group, rows: Sequence[Row]) -> list[int]:
+    return [row.blocks[group.name][0] for row in rows]
+
+
+def _recurrent_layer(pools: dict[str, torch.Tensor], slots: torch.Tensor, is_new: torch.Tensor) -> Any:
+    """A stock cache layer with a copy of the state in `slots`, or zeros for a row that `is_new`.
+
+    `pools` has one layer's tensors, named as by `layer_tensors`: "conv_0", "recurrent_0" and so on.
+    """
+    numbers = {name: int(name.rpartition("_")[2]) for name in pools}
+    layer = LinearAttentionLayer(1 + max(numbers.values()))
+    for name, number in numbers.items():
+        state = pools[name][slots]
+        state[is_new] = 0
+        if name.startswith("conv"):
+            layer.conv_states[number] = state.squeeze(1)  # it has no heads
+            layer.conv_kernel_size[number] = state.shape[-1]
+            layer.is_conv_states_initialized[number] = True
+        else:
+            layer.recurrent_states[number] = state
+            layer.is_recurrent_states_initialized[number] = True
+        layer.has_previous_state[number] = True
     return layer

@@ -1,51 +1,23 @@
 """A decode worker's step loop, which turns running requests into tokens."""
 
 import asyncio
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
 from disagg.engines.reference.worker.engine import ReferenceEngine
-from disagg.engines.reference.worker.sampling import SampledToken, Sampler
-from disagg.engines.reference.worker.scheduler import Phase, Request, ScheduledStep, Scheduler
+from disagg.engines.reference.worker.generation import Generation, TokenOutput
+from disagg.engines.reference.worker.sampling import SampledToken
+from disagg.engines.reference.worker.scheduler import Phase, ScheduledStep, Scheduler
 from disagg.errors import DisaggError
 
-
-class TokenOutput(NamedTuple):
-    choice: SampledToken
-    finish_reason: str | None
-    was_drafted: bool
-
-
-@dataclass(eq=False, kw_only=True)
-class Generation(Request):
-    sampler: Sampler
-    prompt_tokens: int
-    stop_tokens: frozenset[int]
-    reused: int | None = None  # prompt tokens that the prefix cache had when it started
-    recomputed: int = 0  # prompt tokens run here
-    drafted: int = 0
-    is_fallback: bool = False
-    admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    # By the time the last is put, or an error, the blocks have been freed.
-    outputs: asyncio.Queue[TokenOutput | DisaggError] = field(default_factory=asyncio.Queue)
-
-    def choose(self, logits: torch.Tensor, drafts: list[int]) -> list[SampledToken]:
-        """Sample as if there were no drafts, for as long as they turn out right. So drafts never change the output."""
-        choices = []
-        for row, draft in zip(logits, [*drafts, None], strict=False):
-            choices.append(choice := self.sampler.choose(row))
-            if choice.token != draft or choice.token in self.stop_tokens:
-                break
-        return choices
+_StepResult = list[SampledToken] | DisaggError  # one request's next tokens, if any, or why it failed
 
 
 class Batcher:
     def __init__(self, engine: ReferenceEngine) -> None:
-        self._engine = engine
         self.scheduler = Scheduler[Generation](engine.cache, engine.config.decode)
-        self._work = asyncio.Event()
+        self._engine = engine
+        self._may_have_work = asyncio.Event()
 
     def add(self, generation: Generation) -> None:
         self.scheduler.add(generation)
@@ -62,48 +34,58 @@ class Batcher:
     async def run(self) -> None:
         while True:
             self._admit()
-            if (step := self.scheduler.begin_step()) is None:
-                self._work.clear()
-                await self._work.wait()
-                continue
-            for generation, row in zip(step.requests, step.tokens, strict=True):
-                if generation.reused is None:
-                    generation.reused = generation.table.reused
-                generation.recomputed += max(0, min(len(row), generation.prompt_tokens - generation.table.computed))
-                generation.drafted += (len(row) - 1) * step.drafted
-            results = await self._compute(step)
-            self.scheduler.end_step(step, [[c.token for c in r] if isinstance(r, list) else None for r in results])
-            for generation, result in zip(step.requests, results, strict=True):
-                if isinstance(result, DisaggError):
-                    generation.outputs.put_nowait(result)
-                elif result and generation.phase is Phase.RUNNING:
-                    self._deliver(generation, result)
+            step = self.scheduler.begin_step()
+            if step is None:
+                self._may_have_work.clear()
+                await self._may_have_work.wait()
+            else:
+                await self._run_step(step)
 
     def _admit(self) -> None:
         for generation in self.scheduler.admit():
             generation.admitted.set()
-        self._work.set()
+        self._may_have_work.set()
 
-    async def _compute(self, step: ScheduledStep[Generation]) -> list[list[SampledToken] | DisaggError]:
-        """For each request: its next tokens, which are none if more of its prompt remains, or why it failed."""
+    async def _run_step(self, step: ScheduledStep[Generation]) -> None:
+        for generation, row in zip(step.requests, step.tokens, strict=True):
+            generation.count_step(row, step.drafted)
+        results = await self._compute(step)
+        self.scheduler.end_step(step, [_token_ids(result) for result in results])
+        for generation, result in zip(step.requests, results, strict=True):
+            if isinstance(result, DisaggError):
+                generation.outputs.put_nowait(result)
+            elif result and generation.phase is Phase.RUNNING:
+                self._deliver(generation, result)
 
-        def choose(generation: Generation, row: list[int], logits: torch.Tensor) -> list[SampledToken] | DisaggError:
-            try:
-                return generation.choose(logits, row[generation.pending :]) if generation.pending <= len(row) else []
-            except DisaggError as error:
-                return error
-
+    async def _compute(self, step: ScheduledStep[Generation]) -> list[_StepResult]:
+        tables = [generation.table for generation in step.requests]
         try:
-            logits = await self._engine.step([g.table for g in step.requests], step.tokens, step.drafted)
+            logits = await self._engine.step(tables, step.tokens, step.drafted)
         except DisaggError as error:
-            return [type(error)(*error.args) for _ in step.requests]
-        return await self._engine.compute(lambda: list(map(choose, step.requests, step.tokens, logits)))
+            return [type(error)(*error.args) for _ in step.requests]  # each request raises a copy of its own
+        return await self._engine.on_model_thread(lambda: _sample(step, logits))
 
-    def _deliver(self, generation: Generation, choices: list[SampledToken]) -> None:
-        *accepted, last = choices
-        full = len(generation.tokens) >= generation.max_length
-        reason = "stop" if last.token in generation.stop_tokens else "length" if full else None
-        if reason:
+    def _deliver(self, generation: Generation, samples: list[SampledToken]) -> None:
+        finish_reason = generation.finish_reason()
+        if finish_reason:
             self.scheduler.remove(generation)
-        for output in (*(TokenOutput(choice, None, True) for choice in accepted), TokenOutput(last, reason, False)):
-            generation.outputs.put_nowait(output)
+        *accepted_drafts, last = samples
+        for sampled in accepted_drafts:
+            generation.outputs.put_nowait(TokenOutput(sampled, finish_reason=None, was_drafted=True))
+        generation.outputs.put_nowait(TokenOutput(last, finish_reason, was_drafted=False))
+
+
+def _sample(step: ScheduledStep[Generation], logits: torch.Tensor) -> list[_StepResult]:
+    results: list[_StepResult] = []
+    for generation, row, row_logits in zip(step.requests, step.tokens, logits, strict=True):
+        try:
+            results.append(generation.sample(row, row_logits))
+        except DisaggError as error:
+            results.append(error)
+    return results
+
+
+def _token_ids(result: _StepResult) -> list[int] | None:
+    if isinstance(result, DisaggError):
+        return None
+    return [sampled.token for sampled in result]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from disagg.config.schema import LONGEST_MATCH
 
+_CODE_POINTS = 0x110000
+
 
 class NgramDrafter:
     """Finds the latest earlier place where the last few tokens stood, and proposes what followed there."""
@@ -14,9 +16,12 @@ class NgramDrafter:
 
     def propose(self, tokens: Sequence[int], count: int) -> list[int]:
         """`count` tokens, or none. `tokens` may only grow from one call to the next."""
-        self._text += "".join(chr(token % 0x110000) for token in tokens[len(self._text) :])
-        for length in range(min(LONGEST_MATCH, len(tokens) - 1), self._min_match - 1, -1):
-            if (start := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                following = list(tokens[start + length : start + length + count])
+        self._text += "".join(chr(token % _CODE_POINTS) for token in tokens[len(self._text) :])
+        longest = min(LONGEST_MATCH, len(tokens) - 1)
+        for length in reversed(range(self._min_match, longest + 1)):
+            match_start = self._text.rfind(self._text[-length:], 0, -1)
+            if match_start >= 0:
+                start = match_start + length
+                following = list(tokens[start : start + count])
                 return (following * count)[:count]  # a match close to the end is a loop, which may go on
         return []

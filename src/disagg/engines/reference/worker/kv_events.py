@@ -1,4 +1,4 @@
-"""Turns what a worker's prefix cache gains and loses into KV events."""
+"""Turns what a worker's prefix cache gains and loses into KV events, in vLLM's format."""
 
 import asyncio
 import time
@@ -10,43 +10,57 @@ from disagg.contract.layout import Group, Layout
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.index.events import BlockRemoved, BlockStored, Event, StoredMap
 
-_ALWAYS = ("parent_block_hash", "lora_id", "lora_name")
+_MEDIUM = "GPU"  # vLLM's word for an engine's own cache, wherever that is
+_DP_RANK = 0
+_SENT_EVEN_IF_UNSET = ("parent_block_hash", "lora_id", "lora_name")
 
 
 class KvEventRecorder:
     """What happens within one turn of the event loop is published as one batch."""
 
     def __init__(self, layout: Layout, block_size: int, publish: Callable[[bytes], None]) -> None:
-        self._size, self._publish, self._loop = block_size, publish, asyncio.get_running_loop()
-        groups = sorted(layout.groups, key=lambda group: group.is_state or group.window is not None)  # main is 0
-        self._groups = {group.name: (number, group) for number, group in enumerate(groups)}
+        self._block_size = block_size
+        self._publish = publish
+        self._loop = asyncio.get_running_loop()
         self._events: list[Event] = []
-        for number, group in self._groups.values():  # so that a group counts before it has stored anything
-            if group.is_state or group.window:
-                self._add(self._event(number, group, [], None, []))
+
+        full_attention = [group for group in layout.groups if not group.is_state and group.window is None]
+        others = [group for group in layout.groups if group.is_state or group.window is not None]
+        self._groups = {group.name: group for group in [*full_attention, *others]}  # readers take 0 as the main group
+        self._group_indices = {name: index for index, name in enumerate(self._groups)}
+        for group in others:  # so that a group counts before it has stored anything
+            self._add(self._stored_event(group.name, hashes=[], parent=None, tokens=[], salt=""))
 
     def stored(self, group: str, table: BlockTable, tokens: Sequence[int], ordinals: range) -> None:
-        parent = _short(table.hashes[ordinals.start - 1]) if ordinals.start else None
-        hashes = [_short(table.hashes[ordinal]) for ordinal in ordinals]
-        event = self._event(
-            *self._groups[group], hashes, parent, tokens[ordinals.start * self._size : ordinals.stop * self._size]
-        )
-        event.cache_salt = table.salt or None
-        self._add(event)
+        parent = _short_hash(table.hashes[ordinals.start - 1]) if ordinals.start else None
+        hashes = [_short_hash(table.hashes[ordinal]) for ordinal in ordinals]
+        stored_tokens = tokens[ordinals.start * self._block_size : ordinals.stop * self._block_size]
+        self._add(self._stored_event(group, hashes, parent, stored_tokens, table.salt))
 
-    def evicted(self, group: str, content: bytes) -> None:
-        number = self._groups[group][0]
-        if not (self._events and isinstance(last := self._events[-1], BlockRemoved) and last.group_idx == number):
-            self._add(last := BlockRemoved([], "GPU", number))
-        last.block_hashes.append(_short(content))
+    def evicted(self, group: str, block_hash: bytes) -> None:
+        """A run of evictions from one group is one event."""
+        index = self._group_indices[group]
+        last = self._events[-1] if self._events else None
+        if isinstance(last, BlockRemoved) and last.group_idx == index:
+            last.block_hashes.append(_short_hash(block_hash))
+        else:
+            self._add(BlockRemoved([_short_hash(block_hash)], medium=_MEDIUM, group_idx=index))
 
-    def _event(
-        self, number: int, group: Group, hashes: list[int], parent: int | None, tokens: Sequence[int]
+    def _stored_event(
+        self, name: str, hashes: Sequence[int], parent: int | None, tokens: Sequence[int], salt: str
     ) -> StoredMap:
-        kinds = {"state": "mamba", "mla": "sliding_window_mla" if group.window else "mla_attention"}
-        kind = kinds.get(group.kind, "sliding_window" if group.window else "full_attention")
-        ids = msgspec.Raw(msgspec.msgpack.encode(list(tokens)))
-        return StoredMap([*hashes], parent, ids, self._size, None, "GPU", None, None, number, kind, group.window)
+        group = self._groups[name]
+        return StoredMap(
+            block_hashes=list(hashes),
+            parent_block_hash=parent,
+            token_ids=msgspec.Raw(msgspec.msgpack.encode(list(tokens))),
+            block_size=self._block_size,
+            medium=_MEDIUM,
+            group_idx=self._group_indices[name],
+            kv_cache_spec_kind=_spec_kind(group),
+            kv_cache_spec_sliding_window=group.window,
+            cache_salt=salt or None,
+        )
 
     def _add(self, event: Event) -> None:
         if not self._events:
@@ -54,17 +68,29 @@ class KvEventRecorder:
         self._events.append(event)
 
     def _flush(self) -> None:
-        events, self._events = self._events, []
-        self._publish(msgspec.msgpack.encode([time.time(), list(map(_as_vllm_does, events)), 0]))
+        events = [_with_vllm_fields(event) for event in self._events]
+        self._events = []
+        self._publish(msgspec.msgpack.encode([time.time(), events, _DP_RANK]))
 
 
-def _short(content: bytes) -> int:
-    return int.from_bytes(content[-8:])
+def _short_hash(block_hash: bytes) -> int:
+    return int.from_bytes(block_hash[-8:])
 
 
-def _as_vllm_does(event: Event) -> object:
-    """It leaves out the later fields when they are unset, but never the first few."""
+def _spec_kind(group: Group) -> str:
+    if group.is_state:
+        return "mamba"
+    if group.kind == "mla":
+        return "sliding_window_mla" if group.window else "mla_attention"
+    return "sliding_window" if group.window else "full_attention"
+
+
+def _with_vllm_fields(event: Event) -> object:
+    """vLLM leaves out a stored event's later fields when they are unset, but never the first few."""
     if not isinstance(event, BlockStored):
         return event
-    given = {name: value for name, value in msgspec.structs.asdict(event).items() if value is not None}
-    return {"type": "BlockStored", **given} | {name: getattr(event, name) for name in _ALWAYS}
+    fields: dict[str, object] = {"type": "BlockStored"}
+    for name, value in msgspec.structs.asdict(event).items():
+        if value is not None or name in _SENT_EVEN_IF_UNSET:
+            fields[name] = value
+    return fields

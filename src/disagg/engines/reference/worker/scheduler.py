@@ -35,6 +35,7 @@ class Request:
 
     @property
     def pending(self) -> int:
+        """How many of its tokens are not in the cache yet."""
         return len(self.tokens) - self.table.computed
 
 
@@ -52,33 +53,33 @@ class ScheduledStep(Generic[R]):
 
 class Scheduler(Generic[R]):
     def __init__(self, cache: PagedCache, config: DecodeConfig) -> None:
-        self._cache, self._config = cache, config
-        self.requests: list[R] = []
+        self.requests: list[R] = []  # oldest first
         self.preemptions = 0
-        self._step: ScheduledStep[R] | None = None
+        self._cache = cache
+        self._config = config
+        self._step: ScheduledStep[R] | None = None  # the one in progress
         self._chunk_is_due = False
 
     def add(self, request: R) -> None:
-        if speculative := self._config.speculative:
-            request.drafter = NgramDrafter(speculative.min_match)
+        if self._config.speculative:
+            request.drafter = NgramDrafter(self._config.speculative.min_match)
         self.requests.append(request)
 
     def admit(self) -> list[R]:
         """Give blocks to the queued requests that there is room for, and return them."""
+        queued = self._in_phase(Phase.QUEUED)
+        holding = len(self.requests) - len(queued)
+        awaiting = len(self._in_phase(Phase.AWAITING))
         admitted = []
-        holding = sum(request.phase is not Phase.QUEUED for request in self.requests)
-        awaiting = len(self._in(Phase.AWAITING))
-        for request in self._in(Phase.QUEUED):
+        for request in queued:
             if request.remote and awaiting >= self._config.max_awaiting:
                 continue
-            length, table = len(request.tokens), request.table
-            stop = length + self._most_drafts(request) * request.remote
-            if holding >= self._config.max_requests:
+            if holding >= self._config.max_requests or not self._reserve(request):
                 break
-            if not self._cache.admit(table, request.tokens, length - 1, stop, receiving=request.remote):
-                break
+            holding += 1
+            if request.remote:
+                awaiting += 1
             request.phase = Phase.AWAITING if request.remote else Phase.RUNNING
-            holding, awaiting = holding + 1, awaiting + request.remote
             admitted.append(request)
         return admitted
 
@@ -86,70 +87,102 @@ class Scheduler(Generic[R]):
         """Its handoff is over, and has committed `received` tokens. If none, it queues to compute them itself."""
         if received:
             self._cache.commit(request.table, request.tokens, received)
+            request.phase = Phase.RUNNING
         else:
             self._cache.release(request.table)
-        request.phase, request.remote = Phase.RUNNING if received else Phase.QUEUED, False
+            request.phase = Phase.QUEUED
+        request.remote = False
 
     def remove(self, request: R) -> None:
         """Its handoff must be done. If a step is using its blocks, they are freed when that ends."""
-        if request.phase is not Phase.REMOVED:
-            request.phase = Phase.REMOVED
-            self.requests.remove(request)
-            if self._step is None or request not in self._step.requests:
-                self._cache.release(request.table)
+        if request.phase is Phase.REMOVED:
+            return
+        request.phase = Phase.REMOVED
+        self.requests.remove(request)
+        if self._step is None or request not in self._step.requests:
+            self._cache.release(request.table)
 
     def begin_step(self) -> ScheduledStep[R] | None:
         """Decode batches and prompt chunks take turns, so that neither starves the other."""
-        turns = (self._chunk, self._batch) if self._chunk_is_due else (self._batch, self._chunk)
-        self._step = turns[0]() or turns[1]()
+        if self._chunk_is_due:
+            self._step = self._prompt_chunk() or self._decode_batch()
+        else:
+            self._step = self._decode_batch() or self._prompt_chunk()
         return self._step
 
     def end_step(self, step: ScheduledStep[R], outputs: Sequence[list[int] | None]) -> None:
         """Each request's new tokens, all but the last of them accepted drafts. None if it failed, which removes it."""
         self._step = None
-        for request, row, new in zip(step.requests, step.tokens, outputs, strict=True):
+        for request, row, new_tokens in zip(step.requests, step.tokens, outputs, strict=True):
             if request.phase is Phase.REMOVED:
                 self._cache.release(request.table)
-            elif new is None:
+            elif new_tokens is None:
                 self.remove(request)
             else:
-                request.tokens += new
-                computed = request.table.computed + len(new if step.drafted else row)
-                self._cache.advance(request.table, request.tokens, computed, drafted=step.drafted)
+                request.tokens += new_tokens
+                kept = len(new_tokens) if step.drafted else len(row)  # rejected drafts are not kept
+                self._cache.advance(request.table, request.tokens, request.table.computed + kept, drafted=step.drafted)
 
-    def _in(self, phase: Phase) -> list[R]:
+    def _in_phase(self, phase: Phase) -> list[R]:
         return [request for request in self.requests if request.phase is phase]
 
-    def _most_drafts(self, request: R) -> int:
-        return max(0, min(self._config.drafts, request.max_length - len(request.tokens) - 1))
+    def _reserve(self, request: R) -> bool:
+        """Blocks for all its tokens and, if a handoff is to fill them, for its first drafts."""
+        cut = len(request.tokens) - 1
+        stop = len(request.tokens)
+        if request.remote:
+            stop += self._most_drafts(request)
+        return self._cache.admit(request.table, request.tokens, cut, stop, receiving=request.remote)
 
-    def _batch(self) -> ScheduledStep[R] | None:
+    def _most_drafts(self, request: R) -> int:
+        room = request.max_length - len(request.tokens) - 1
+        return max(0, min(self._config.drafts, room))
+
+    def _decode_batch(self) -> ScheduledStep[R] | None:
         self._chunk_is_due = True
-        requests = [r for r in self._in(Phase.RUNNING) if r.pending == 1 and self._grow(r, len(r.tokens))]
+        requests = []
+        for request in self._in_phase(Phase.RUNNING):
+            if request.pending == 1 and self._claim_or_preempt(request, len(request.tokens)):
+                requests.append(request)
+        if not requests:
+            return None
         rows = [request.tokens[-1:] + self._drafts(request) for request in requests]
-        return ScheduledStep(requests, rows, self._config.drafts > 0) if requests else None
+        return ScheduledStep(requests, rows, drafted=self._config.drafts > 0)
 
     def _drafts(self, request: R) -> list[int]:
-        drafts = request.drafter.propose(request.tokens, self._most_drafts(request)) if request.drafter else []
+        """What its drafter proposes, if there are free blocks for that."""
+        if request.drafter is None:
+            return []
+        drafts = request.drafter.propose(request.tokens, self._most_drafts(request))
         length = len(request.tokens)
-        return drafts if drafts and self._cache.claim(request.table, length - 1, length + len(drafts)) else []
+        if drafts and self._cache.claim(request.table, length - 1, length + len(drafts)):
+            return drafts
+        return []
 
-    def _chunk(self) -> ScheduledStep[R] | None:
+    def _prompt_chunk(self) -> ScheduledStep[R] | None:
         self._chunk_is_due = False
-        for request in (request for request in self._in(Phase.RUNNING) if request.pending > 1):
+        for request in self._in_phase(Phase.RUNNING):
+            if request.pending <= 1:
+                continue
             stop = self._cache.chunk_end(request.table, len(request.tokens), self._config.chunk_tokens)
-            if self._grow(request, stop):
-                return ScheduledStep([request], [request.tokens[request.table.computed : stop]])
+            if self._claim_or_preempt(request, stop):
+                chunk = request.tokens[request.table.computed : stop]
+                return ScheduledStep([request], [chunk])
         return None
 
-    def _grow(self, request: R, stop: int) -> bool:
-        while request.phase is Phase.RUNNING:
-            if self._cache.claim(request.table, request.table.computed, stop):
-                return True
-            if (youngest := self._in(Phase.RUNNING)[-1]) is request:
-                break
-            self._cache.release(youngest.table)
-            youngest.phase = Phase.QUEUED
-            youngest.preemptions += 1
-            self.preemptions += 1
-        return False
+    def _claim_or_preempt(self, request: R, stop: int) -> bool:
+        """Get it the blocks to compute up to `stop`, preempting younger requests for as long as there are too few."""
+        if request.phase is not Phase.RUNNING:  # an older request has just preempted it
+            return False
+        while not self._cache.claim(request.table, request.table.computed, stop):
+            youngest = self._in_phase(Phase.RUNNING)[-1]
+            if youngest is request:
+                return False
+            self._preempt(youngest)
+        return True
+
+    def _preempt(self, request: R) -> None:
+        self._cache.release(request.table)
+        request.phase = Phase.QUEUED
+        request.preemptions += 1
+        self.preemptions += 1

@@ -33,8 +33,11 @@ async def serve_worker(
 async def _serve(
     engine: ReferenceEngine, publisher: Publisher, role: Role, name: str | None, leave: asyncio.Event | None
 ) -> None:
-    config, pool, network = engine.config, engine.config.pool(role), rpc.Network.of(engine.config)
-    server, incarnation = network.async_server(), secrets.token_hex(8)
+    config = engine.config
+    pool = config.pool(role)
+    network = rpc.Network.of(config)
+    server = network.async_server()
+    incarnation = secrets.token_hex(8)
     peer = pb.Peer(
         id=name or f"{role}-{incarnation[:6]}",
         incarnation=incarnation,
@@ -44,8 +47,11 @@ async def _serve(
     worker = describe_worker(peer, role, engine.layout, engine.max_tokens, engine.checkpoint, pool.capacity)
     worker.events.CopyFrom(describe_events(publisher.endpoints, pool.block_size))
     engine.cache.listener = KvEventRecorder(engine.layout, pool.block_size, publisher.publish)
+
+    # Each needs the other, so the service is looked up only when its load is asked for.
     membership: Membership = Membership(worker, config.coordinator.address, network, lambda: service.load())
-    service = (PrefillService if role == "prefill" else DecodeService)(engine, peer, membership.changed)
+    service_class = PrefillService if role == "prefill" else DecodeService
+    service = service_class(engine, peer, membership.changed)
     service.attach(server)
     worker_pb2_grpc.add_MonitorServicer_to_server(membership, server)
 
@@ -57,10 +63,12 @@ async def _serve(
 
     await rpc.start(server)
     log.info("%s is serving on %s", peer.id, peer.address)
-    tasks = list(map(asyncio.create_task, (service.run(), membership.run(), engine.ranks.watch(), drain())))
+    coroutines = (service.run(), membership.run(), engine.ranks.watch(), drain())
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            ended.result()
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in ended:
+            task.result()  # raises its error, if it had one
     finally:
         for task in tasks:
             task.cancel()

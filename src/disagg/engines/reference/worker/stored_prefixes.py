@@ -1,6 +1,7 @@
-"""What a prefill worker takes from the shared store before it computes, and what it gives back afterwards."""
+"""What a prefill worker loads from the prefix store before it computes, and what it saves there afterwards."""
 
 import asyncio
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,91 +9,134 @@ from dataclasses import dataclass
 from disagg.contract.reachable import HitRule
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.worker import commands
-from disagg.engines.reference.worker.engine import ReferenceEngine, uninterrupted
+from disagg.engines.reference.worker.cancellation import uninterrupted
+from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.store.backend import MissError
 from disagg.store.client import StoreClient
-from disagg.store.keys import group_keys_of
+from disagg.store.keys import GroupKeys, group_keys_of
 from disagg.store.lookup import look_up
 
 
 @dataclass
 class StoreProgress:
-    """One request's dealings with the store."""
+    """What the store has done for one request."""
 
-    loaded: int = 0  # tokens, as is the next
-    saved: int = 0  # how far the store has its full-attention blocks
+    loaded: int = 0  # tokens
+    saved: int = 0  # up to which token the store has its full-attention blocks
     miss: str | None = None  # why it could not be used
+
+    @property
+    def outcome(self) -> str:
+        """The name that it is counted under."""
+        if self.miss:
+            return f"miss_{self.miss}"
+        return "hit" if self.loaded else "no_hit"
 
 
 class StoredPrefixes:
+    """The leader's side: it decides which blocks every rank loads and saves."""
+
     def __init__(self, engine: ReferenceEngine, client: StoreClient) -> None:
-        self._engine, self._cache, self._client = engine, engine.cache, client
-        self._size, self._retention, layout = engine.cache.block_size, engine.config.store.retention, engine.layout
-        self._reaches = {group.name: HitRule.of(group, self._size) for group in layout.groups}
-        by_group = zip(*(group_keys_of(layout, self._size, rank) for rank in range(layout.ranks)), strict=True)
-        self._groups = [
-            (reach, list(dict.fromkeys(names))) for reach, names in zip(self._reaches.values(), by_group, strict=True)
-        ]
-        self._counts = Counter[str]()
+        self._engine = engine
+        self._cache = engine.cache
+        self._client = client
+        self._block_size = engine.cache.block_size
+        self._retention = engine.config.store.retention
+        self._rules = {group.name: HitRule.of(group, self._block_size) for group in engine.layout.groups}
+        self._full_attention = [name for name, rule in self._rules.items() if rule.tail_blocks is None]
+        self._lookup_groups = self._rules_and_keys()
+        self._outcomes = Counter[str]()
 
     @property
     def counts(self) -> dict[str, int]:
         """Of values saved and dropped, only the first rank's."""
-        state = {"is_up": int(self._client.is_up), "is_writable": int(self._client.is_writable)}
-        return {**self._counts, **self._client.counts, **state}
+        gauges = {"is_up": int(self._client.is_up), "is_writable": int(self._client.is_writable)}
+        return {**self._outcomes, **self._client.counts, **gauges}
 
     async def load(self, table: BlockTable, tokens: Sequence[int], cut: int) -> StoreProgress:
         """Take an admitted table as far as the store can. After a miss it may have been released."""
-        start, visit = table.computed, StoreProgress()
         try:
-            asking = asyncio.to_thread(look_up, self._groups, table.hashes, cut, self._client.exists, start)
-            length, visit.saved = await uninterrupted(asking)
-            table.checkpoint_positions += (visit.saved,) * any(
-                reach.tail_blocks is None for reach in self._reaches.values()
-            )
-            if length and self._cache.claim(table, length, length):
-                first = start // self._size
-                wanted = {name: [i for i in reach.used(length) if i >= first] for name, reach in self._reaches.items()}
-                call = commands.LoadFromStore(table.hashes[: length // self._size], self._blocks(table, wanted))
-                if misses := list(filter(None, await self._engine.call(call))):
-                    self._cache.release(table)
-                    raise MissError(misses[0])
-                self._cache.advance(table, tokens, length)
-                table.reused, visit.loaded = length, length - start
+            progress = await self._load(table, tokens, cut)
         except MissError as miss:
-            visit = StoreProgress(miss=str(miss))
-        self._counts[f"miss_{visit.miss}" if visit.miss else "hit" if visit.loaded else "no_hit"] += 1
-        return visit
+            progress = StoreProgress(miss=str(miss))
+        self._outcomes[progress.outcome] += 1
+        return progress
 
     def chunk_end(self, start: int, stop: int) -> int:
-        """State can be saved only at the end of a chunk."""
-        has_state = any(reach.is_state for reach in self._reaches.values())
-        return min(stop, (start // every + 1) * every) if has_state and (every := self._retention) else stop
+        """State can be saved only at the end of a chunk, so one must end at each multiple of `store.retention`."""
+        has_state = any(rule.is_state for rule in self._rules.values())
+        if not has_state or not self._retention:
+            return stop
+        next_multiple = (start // self._retention + 1) * self._retention
+        return min(stop, next_multiple)
 
-    async def save(self, table: BlockTable, visit: StoreProgress, stop: int, cut: int) -> None:
+    async def save(self, table: BlockTable, progress: StoreProgress, stop: int, cut: int) -> None:
         """The table's blocks hold `stop` tokens, and it has not yet let go of those behind the window."""
-        size, end, wanted = self._size, stop // self._size, dict[str, Sequence[int]]()
-        for name, reach in self._reaches.items():
-            if reach.is_state:
-                ordinals = range(end - (stop > table.computed and not stop % size), end)
-            elif reach.tail_blocks is None:
-                ordinals = range(visit.saved // size, end)
-            else:  # the window of a hit in the worker's own cache may never have been saved
-                is_own_hit = table.computed == table.reused and not visit.loaded
-                ordinals = range(
-                    min([table.computed // size, *(reach.used(table.computed) if is_own_hit else ())]), end
-                )
-            mask = reach.mask(ordinals, size, self._retention, cut + 1)
-            wanted[name] = (
-                ordinals if mask is None else [i for i, is_kept in zip(ordinals, mask, strict=True) if is_kept]
-            )
+        whole_blocks = stop // self._block_size
+        wanted: dict[str, Sequence[int]] = {}
+        for name, rule in self._rules.items():
+            ordinals = self._unsaved(rule, table, progress, stop)
+            mask = rule.mask(ordinals, self._block_size, self._retention, cut + 1)
+            wanted[name] = ordinals if mask is None else list(itertools.compress(ordinals, mask))
         if any(wanted.values()):
-            touched = {name: end for name, reach in self._reaches.items() if reach.tail_blocks is None and stop == cut}
-            await self._engine.call(commands.SaveToStore(table.hashes[:end], self._blocks(table, wanted), touched))
-        visit.saved = max(visit.saved, end * size)
+            touched = dict.fromkeys(self._full_attention, whole_blocks) if stop == cut else {}
+            call = commands.SaveToStore(table.hashes[:whole_blocks], self._blocks(table, wanted), touched)
+            await self._engine.call(call)
+        progress.saved = max(progress.saved, whole_blocks * self._block_size)
+
+    def _rules_and_keys(self) -> list[tuple[HitRule, list[GroupKeys]]]:
+        """Each group's rule, with its distinct keys among the ranks."""
+        layout = self._engine.layout
+        by_rank = [group_keys_of(layout, self._block_size, rank) for rank in range(layout.ranks)]
+        groups = []
+        for index, rule in enumerate(self._rules.values()):
+            distinct = dict.fromkeys(keys[index] for keys in by_rank)
+            groups.append((rule, list(distinct)))
+        return groups
+
+    async def _load(self, table: BlockTable, tokens: Sequence[int], cut: int) -> StoreProgress:
+        start = table.computed
+        lookup = asyncio.to_thread(look_up, self._lookup_groups, table.hashes, cut, self._client.exists, start)
+        length, common_prefix = await uninterrupted(lookup)
+        if self._full_attention:
+            table.checkpoint_positions += (common_prefix,)
+        if not length or not self._cache.claim(table, length, length):
+            return StoreProgress(saved=common_prefix)
+
+        first = start // self._block_size
+        wanted = {}
+        for name, rule in self._rules.items():
+            wanted[name] = [ordinal for ordinal in rule.used(length) if ordinal >= first]
+        call = commands.LoadFromStore(table.hashes[: length // self._block_size], self._blocks(table, wanted))
+        for miss in await self._engine.call(call):
+            if miss:
+                self._cache.release(table)
+                raise MissError(miss)
+        self._cache.advance(table, tokens, length)
+        table.reused = length
+        return StoreProgress(loaded=length - start, saved=common_prefix)
+
+    def _unsaved(self, rule: HitRule, table: BlockTable, progress: StoreProgress, stop: int) -> range:
+        """The ordinals of one group's whole blocks, or its checkpoint, that the table has and the store may lack."""
+        end = stop // self._block_size
+        if rule.is_state:
+            has_reached_edge = stop > table.computed and stop % self._block_size == 0
+            first = end - 1 if has_reached_edge else end
+        elif rule.tail_blocks is None:
+            first = progress.saved // self._block_size
+        else:
+            first = table.computed // self._block_size
+            is_local_hit = table.computed == table.reused and not progress.loaded
+            if is_local_hit:  # the window of a hit in the worker's own cache may never have been saved
+                first = rule.used(table.computed).start
+        return range(first, end)
 
     def _blocks(self, table: BlockTable, ordinals: Mapping[str, Iterable[int]]) -> dict[str, dict[int, int]]:
-        return {
-            name: {i: table.blocks[name][0 if self._reaches[name].is_state else i] for i in wanted}
-            for name, wanted in ordinals.items()
-        }
+        """The table's blocks at these ordinals. A checkpoint, whatever its ordinal, is in the slot."""
+        blocks = {}
+        for name, wanted in ordinals.items():
+            if self._rules[name].is_state:
+                blocks[name] = {ordinal: table.slot(name) for ordinal in wanted}
+            else:
+                blocks[name] = {ordinal: table.blocks[name][ordinal] for ordinal in wanted}
+        return blocks

@@ -1,0 +1,86 @@
+"""One rank's sends and receives, which the leader names by the numbers of the calls that started them."""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from disagg.contract.slices import Slice
+from disagg.engines.reference.worker import commands
+from disagg.errors import ContractError, HandoffError, Violation
+from disagg.transfer.agent import Agent
+from disagg.transfer.handoff import Handoff, Receipt
+from disagg.transfer.send import Pin, Send
+
+
+class _RecycleCheckingPin:
+    """A follower does not know what its blocks hold. But it hears of each recycled one before that can be rewritten.
+
+    The leader does know, and adds its `content_pin`.
+    """
+
+    def __init__(self, kv_slice: Slice, content_pin: Pin | None) -> None:
+        self._kv_slice = kv_slice
+        self._content_pin = content_pin
+        self._lost_block: str | None = None
+
+    def note_recycled(self, group: str, blocks: list[int]) -> None:
+        lost = np.intersect1d(self._kv_slice.blocks[group], blocks)
+        if lost.size:
+            self._lost_block = f"{group} block {lost[0]}"
+
+    def verify(self) -> None:
+        if self._content_pin is not None:
+            self._content_pin.verify()
+        if self._lost_block:
+            raise ContractError(Violation.PIN_REVOKED, self._lost_block, "recycled", "held until the seal")
+
+
+class RankHandoffs:
+    """A handoff is forgotten, on one of the agent's threads, when it is done. Commands for it are then ignored."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._handoffs: dict[int, Handoff] = {}
+        self._pins: dict[int, _RecycleCheckingPin] = {}
+
+    def send(self, number: int, call: commands.StartSend, content_pin: Pin | None) -> Future[Receipt]:
+        pin = _RecycleCheckingPin(call.kv_slice, content_pin)
+        send = self._agent.send(call.ticket, call.kv_slice, computed=call.computed, pin=pin)
+        self._pins[number] = pin
+        return self._track(number, send)
+
+    def receive(self, number: int, call: commands.StartReceive) -> Future[Receipt]:
+        receive = self._agent.receive(call.ticket, call.kv_slice, call.sources)
+        return self._track(number, receive)
+
+    def advance(self, number: int, computed: int) -> None:
+        send = self._handoffs.get(number)
+        if isinstance(send, Send):
+            send.advance(computed, last=computed == send.ticket.cut)
+
+    def cancel(self, number: int, reason: str) -> None:
+        handoff = self._handoffs.get(number)
+        if handoff is not None:
+            handoff.cancel(reason)
+
+    def note_recycled(self, group: str, blocks: list[int]) -> None:
+        for pin in list(self._pins.values()):
+            pin.note_recycled(group, blocks)
+
+    def _track(self, number: int, handoff: Handoff) -> Future[Receipt]:
+        outcome = Future[Receipt]()
+        outcome.set_running_or_notify_cancel()  # or a cancelled `await` would end it while the blocks are in use
+
+        def finish(done: Handoff) -> None:
+            del self._handoffs[number]
+            self._pins.pop(number, None)
+            try:
+                receipt = done.wait()
+            except HandoffError as error:
+                outcome.set_exception(error.with_traceback(None))
+            else:
+                outcome.set_result(receipt)
+
+        self._handoffs[number] = handoff
+        handoff.add_done_callback(finish)
+        return outcome
