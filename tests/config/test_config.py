@@ -7,6 +7,7 @@ from disagg.config.schema import Config
 from disagg.config.values import parse_duration, parse_size
 
 CLEAN = "transfer:\n  path: tcp\n  message_size: 4MiB\nprefill:\n  workers: 2\ndecode:\n  workers: 2\n"
+SAVE_AS_UTF8 = "this is not valid YAML: it is neither UTF-8 nor UTF-16 with a byte order mark. Save it as UTF-8."
 
 
 def load(tmp_path, text):
@@ -34,8 +35,7 @@ def test_durations(text, seconds):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("tcp", "TCP").replace("2", '"2"'),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-32"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "\r"),
         CLEAN.upper(),
         CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
@@ -89,7 +89,12 @@ def test_a_config_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
         ("gateway:\n  address:", "2: gateway.address: it has no value."),
         ("```yaml\nmodel:\n```", "1: this is not valid YAML: remove the ``` lines"),
         ("- model", " the top level: it holds a list"),
-        (b"model: {name: caf\xe9}", "1: this is not valid YAML"),
+        (b"model:\n  name: caf\xe9", f"2: {SAVE_AS_UTF8}"),
+        (CLEAN.encode("utf-16-le"), f"1: {SAVE_AS_UTF8}"),
+        (CLEAN.encode("utf-16-be"), f"1: {SAVE_AS_UTF8}"),
+        (CLEAN.encode("utf-32"), f"1: {SAVE_AS_UTF8}"),
+        (("\ufeff" + CLEAN).encode("utf-32-be"), f"1: {SAVE_AS_UTF8}"),
+        ("model: {name: \x1b}", " this is not valid YAML: it holds the control character U+001B."),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else None,
 )

@@ -4,7 +4,6 @@ The text is edited at the places that the parser names. Nothing that was loaded 
 """
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -19,12 +18,11 @@ from ruamel.yaml.tokens import AliasToken, FlowMappingStartToken, ScalarToken, T
 
 from disagg.config.loading import load_config
 from disagg.config.values import format_size
-from disagg.config.yaml import encoding_of, fold, read_file, read_yaml
+from disagg.config.yaml import BYTE_ORDER_MARK, decode_yaml, fold, read_file, read_yaml
 from disagg.errors import ConfigError
 
 _SECTION = "transfer"
 _LINE_END = re.compile(r"\r\n|\r|\n")
-_CODECS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
 def as_written(key: str, value: int | str) -> int | str:
@@ -37,7 +35,8 @@ def why_fixed(path: Path, key: str) -> str | None:
     """Why the file does not leave this key's value free to change, if it does not."""
     if not path.is_file():  # a pipe cannot be read twice
         return None
-    return _Document(_decode(_read(path)), path).why_fixed(key)
+    text, _ = _read(path)
+    return _Document(text.removeprefix(BYTE_ORDER_MARK), path).why_fixed(key)
 
 
 def rewrite(path: Path, changes: Mapping[str, int]) -> None:
@@ -45,11 +44,12 @@ def rewrite(path: Path, changes: Mapping[str, int]) -> None:
     try:
         if not (path.is_file() and os.access(path, os.W_OK)):
             raise ConfigError("it is read-only, or not a regular file")
-        raw = _read(path)
-        text = _decode(raw)
+        original, encoding = _read(path)
+        mark = BYTE_ORDER_MARK if original.startswith(BYTE_ORDER_MARK) else ""
+        text = original.removeprefix(mark)
         for key, value in changes.items():
             text = _Document(text, path).with_value(key, value)
-        _replace(path.resolve(), _encode_like(raw, text), changes)
+        _replace(path.resolve(), (mark + text).encode(encoding), changes)
     except (OSError, ConfigError) as error:
         cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
         settings = ", ".join(f"{key}: {as_written(key, value)}" for key, value in changes.items())
@@ -58,23 +58,11 @@ def rewrite(path: Path, changes: Mapping[str, int]) -> None:
         ) from None
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> tuple[str, str]:
+    """The file's text and its encoding."""
     raw = read_file(path, str(path), "a config file")
     read_yaml(raw, str(path))  # it may have been edited since it was loaded
-    return raw
-
-
-def _decode(raw: bytes) -> str:
-    return raw.decode(encoding_of(raw))
-
-
-def _encode_like(raw: bytes, text: str) -> bytes:
-    """With the encoding, byte order and byte order mark of `raw`."""
-    original = _decode(raw)
-    for codec, mark in itertools.product(_CODECS, ("", "\ufeff")):
-        if (mark + original).encode(codec) == raw:
-            return (mark + text).encode(codec)
-    raise ConfigError("its encoding cannot be kept")
+    return decode_yaml(raw, str(path))
 
 
 def _replace(path: Path, content: bytes, changes: Mapping[str, int]) -> None:

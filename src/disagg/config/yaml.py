@@ -1,6 +1,5 @@
 """YAML as editors and browsers leave it, within limits that keep a bad file from taking long."""
 
-import codecs
 import re
 import warnings
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.reader import Reader, ReaderError
 
 from disagg.config.environment import not_expanded
 from disagg.errors import ConfigError
@@ -18,15 +18,8 @@ from disagg.errors import ConfigError
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # with each alias counted as all that it stands for
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig"}
+BYTE_ORDER_MARK = "\ufeff"
 _PASTED_SPACES = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)  # a web page's indents, and its space after a key
-
-
-def encoding_of(raw: bytes) -> str:
-    """A config starts with an ASCII character, so zero bytes show UTF-16 even with no byte order mark."""
-    unmarked = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
-    return next((name for mark, name in _MARKS.items() if raw.startswith(mark)), unmarked)
 
 
 def fold(key: Any) -> Any:
@@ -45,19 +38,33 @@ def read_file(path: Path, source: str, kind: str) -> bytes:
     return raw
 
 
+def decode_yaml(raw: bytes, source: str) -> tuple[str, str]:
+    """The text, with its byte order mark if it has one, and the encoding that the YAML library read it in."""
+    try:
+        reader = Reader(raw)
+    except ReaderError as error:
+        is_control_character = error.encoding == "unicode" and error.character != 0
+        if is_control_character:
+            problem = f"it holds the control character U+{error.character:04X}."
+            raise ConfigError(f"{source}: this is not valid YAML: {problem}") from None
+        line = 1 + raw[: error.position].count(b"\n")
+        problem = "it is neither UTF-8 nor UTF-16 with a byte order mark. Save it as UTF-8."
+        raise ConfigError(f"{source}:{line}: this is not valid YAML: {problem}") from None
+    return reader.buffer.removesuffix("\0"), str(reader.encoding)
+
+
 def read_yaml(raw: bytes, source: str) -> tuple[Any, Node | None]:
     """The data, and the tree that has its lines."""
+    text, _ = decode_yaml(raw, source)
+    text = text.removeprefix(BYTE_ORDER_MARK)
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     try:
-        text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), raw.decode(encoding_of(raw)))
         with warnings.catch_warnings(action="ignore"):
             _check_size(text, source)
             tree = _parser().compose(text)
             _check_references(tree, source)
             _check_keys(tree, source)
             return _parser().load(text), tree
-    except UnicodeDecodeError as error:
-        line = 1 + raw[: error.start].count(b"\n")
-        raise ConfigError(f"{source}:{line}: this is not valid YAML: it is not UTF-8 or UTF-16 text.") from None
     except MarkedYAMLError as error:
         raise ConfigError(f"{source}:{error.problem_mark.line + 1}: {_explain(error, text)}") from None
     except ConfigError:
