@@ -4,7 +4,7 @@ from support.commands import ROOT
 from disagg import ConfigError
 from disagg.config.loading import Loaded, load_config
 from disagg.config.schema import Config
-from disagg.config.values import parse_duration, parse_size
+from disagg.config.values import format_size, parse_duration, parse_size
 
 CLEAN = "transfer:\n  path: tcp\n  message_size: 4MiB\nprefill:\n  workers: 2\ndecode:\n  workers: 2\n"
 SAVE_AS_UTF8 = "this is not valid YAML: it is neither UTF-8 nor UTF-16 with a byte order mark. Save it as UTF-8."
@@ -17,10 +17,42 @@ def load(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("2MiB", 2**21), ("2 mib", 2**21), ("2Mi", 2**21), ("2 MB", 2 * 10**6), ("1.5GiB", 3 * 2**29), ("4_096", 4096)],
+    [
+        *[(f"3{prefix}iB", 3 * 1024**power) for power, prefix in enumerate("KMGT", 1)],
+        *[(f"3{prefix}B", 3 * 1000**power) for power, prefix in enumerate("kMGT", 1)],
+        ("2 mib", 2**21),
+        ("2Mi", 2**21),
+        ("2 MB", 2 * 10**6),
+        ("1.5GiB", 3 * 2**29),
+        (".5 KiB", 512),
+        ("4_096", 4096),
+        ("1_000 kB", 10**6),
+        (" 512 b ", 512),
+        (4096, 4096),
+        (1.5e9, 1_500_000_000),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["4k", "4M", "4 G", "1.5t"])
+def test_a_unit_that_could_be_binary_or_decimal_is_refused(text):
+    with pytest.raises(ValueError, match=f'"{text}" could count in powers of 1024 or of 1000'):
+        parse_size(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["4 MiB/s", "1,5GiB", "1,024", "4 096", "4.MiB", "8Gbit", "90%", 0.9, 0, -1, True, 2**62]
+)
+def test_what_is_not_wholly_a_size_is_refused(text):
+    with pytest.raises(ValueError, match=f'"{text}" is not a size'):
+        parse_size(text)
+
+
+def test_sizes_are_shown_to_four_digits():
+    sizes = [0, 1023, 1024, 5 * 2**18, 10**9, 2**50]
+    assert list(map(format_size, sizes)) == ["0 B", "1023 B", "1 KiB", "1.25 MiB", "953.7 MiB", "1024 TiB"]
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("500ms", 0.5), ("10 s", 10), ("5m", 300), ("1.5h", 5400), (3, 3)])

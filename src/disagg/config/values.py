@@ -1,63 +1,72 @@
 """Sizes, durations and addresses as people write them."""
 
-import math
 import re
 import shlex
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, TypeAdapter, WithJsonSchema
 
 from disagg.config.environment import expand, is_plain
 
-_QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE | re.ASCII)
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
-}
+_LIMIT = 2**62  # for a size or a duration
+_BYTE_SIZE = TypeAdapter(ByteSize)
+# ByteSize alone reads only the start of a text, so that "4 MiB/s" would be a size and "1,5GiB" one byte.
+_SIZE = re.compile(r"\d*\.?\d+\s*(?P<unit>|b|[kmgt]i?b?)", re.ASCII)
+_DURATION = re.compile(r"\s*(?P<number>\d[\d_]*\.?\d*|\.\d+)\s*(?P<unit>[a-z]*)\s*", re.ASCII)
 _SECONDS = {
-    name: seconds
-    for names, seconds in (
-        (("ms",), 1e-3),
-        (("", "s", "sec", "secs", "second", "seconds"), 1),
-        (("m", "min", "mins", "minute", "minutes"), 60),
-        (("h", "hour", "hours"), 3600),
-    )
-    for name in names
+    "ms": 1e-3,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
-_ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.IGNORECASE | re.ASCII)
-
-
-def _quantity(value: object, units: dict[str, float] | dict[str, int], problem: str) -> float:
-    amount = math.nan
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        amount = value
-    elif isinstance(value, str) and (match := _QUANTITY.fullmatch(value)) and match[2].lower() in units:
-        amount = float(match[1].replace("_", "")) * units[match[2].lower()]
-    if not 0 < amount < 2**62:
-        raise ValueError(f'"{value}" {problem}')
-    return amount
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(value: object) -> int:
     """Bytes. KiB, MiB, GiB and TiB are powers of 1024; kB, MB, GB and TB of 1000."""
-    return int(_quantity(value, _BYTES, "is not a size. Write it like 4MiB or 4194304."))
+    not_a_size = f'"{value}" is not a size. Write it like 4MiB or 4194304.'
+    text = str(value).strip().lower().replace("_", "")
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise ValueError(not_a_size)
+    if match["unit"] in ("k", "m", "g", "t"):
+        raise ValueError(f'"{value}" could count in powers of 1024 or of 1000. Write it like 4GiB or 4GB.')
+    if match["unit"].endswith("i"):  # as Kubernetes writes it
+        text += "b"
+    size = int(_BYTE_SIZE.validate_python(text))
+    if not 0 < size < _LIMIT:
+        raise ValueError(not_a_size)
+    return size
+
+
+def format_size(size: float) -> str:
+    """To four digits. `ByteSize.human_readable` has one decimal, and would give 1.25 MiB as 1.2 MiB."""
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        amount = ByteSize(size).to(unit)
+        if amount >= 1:
+            return f"{amount:.4g} {unit}"
+    return f"{size:.4g} B"
 
 
 def parse_duration(value: object) -> float:
     """Seconds."""
-    return _quantity(value, _SECONDS, "is not a duration above zero. Write it like 500ms, 10s or 5m.")
-
-
-def format_size(size: float) -> str:
-    power = min(4, int(math.log2(size)) // 10) if size >= 1 else 0
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    seconds: float = 0
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str):
+        match = _DURATION.fullmatch(value.lower())
+        if match and match["unit"] in _SECONDS:
+            seconds = float(match["number"].replace("_", "")) * _SECONDS[match["unit"]]
+    if not 0 < seconds < _LIMIT:
+        raise ValueError(f'"{value}" is not a duration above zero. Write it like 500ms, 10s or 5m.')
+    return seconds
 
 
 def split_address(address: str) -> tuple[str, int]:
-    if not (match := _ADDRESS.fullmatch(address.strip())) or int(match[3]) > 65535:
+    match = _ADDRESS.fullmatch(address.strip())
+    if not match or int(match["port"]) > 65535:
         raise ValueError(f'"{address}" is not an address. Write it like 127.0.0.1:8000 or "[::1]:8000".')
-    return match[1] or match[2], int(match[3])
+    return match["ipv6"] or match["host"], int(match["port"])
 
 
 def join_address(host: str, port: int) -> str:
