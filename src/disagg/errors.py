@@ -16,7 +16,8 @@ class SettingError(ConfigError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
-        self.key, self.problem = key, problem
+        self.key = key
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}"
@@ -91,7 +92,10 @@ class ContractError(HandoffError):
     """The block contract was broken: `field` is `found` where it had to be `expected`."""
 
     def __init__(self, violation: Violation, field: str, found: object, expected: object) -> None:
-        self.violation, self.field, self.found, self.expected = violation, field, str(found), str(expected)
+        self.violation = violation
+        self.field = field
+        self.found = str(found)
+        self.expected = str(expected)
         super().__init__(violation, field, self.found, self.expected)
 
     def __str__(self) -> str:

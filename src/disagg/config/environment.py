@@ -1,7 +1,8 @@
 """References to the environment in a config's values, such as `${NAME}`.
 
-Every way of writing one that we know is either expanded or refused. Taken as it stands, it would be a key that anyone
-who has seen the file can use. No error here shows a value, or text that may be part of a secret.
+Every way of writing one that we know is either expanded or refused. A reference that was taken literally would become
+an API key or a token that anyone who has seen the file can use. No error here shows a value, or text that may be part
+of a secret.
 """
 
 import os
@@ -27,7 +28,7 @@ _TEMPLATES = {
     "!ENV": r"^!env",
     "os.environ/NAME": r"^(os\.environ|os\.getenv|process\.env)\b",
 }
-_PLACEHOLDERS = {  # these could be meant as they stand in other keys
+_PLACEHOLDERS = {  # refused only in a secret, as another key may mean them literally
     "env:NAME": rf"^\{{?env[:./(\[]+['\"]?{_NAME}",
     "{NAME}": rf"(?<!\$)\{{{_NAME}\}}",
     "{$NAME}": r"^\{\$\}$",
@@ -37,7 +38,7 @@ _PLACEHOLDERS = {  # these could be meant as they stand in other keys
     "`command`": r"^`.*`$",
 }
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API)?KEY|SECRET|PASS(WORD)?|CREDENTIALS?)(_|$)", re.IGNORECASE)
-_SHORTEST_SECRET = 4  # less, such as a number at the end of a key, is found in any text
+_SHORTEST_SECRET = 4  # a shorter value would be found, and concealed, in all kinds of text
 _ESCAPE = "For a dollar sign, write $$."
 
 
@@ -48,7 +49,7 @@ class Expansion:
 
 
 def expand(text: str, *, is_secret: bool = False, allow_templates: bool = False) -> Expansion:
-    """What comes from the environment is not looked at again. Raises ValueError."""
+    """Replace each reference with its variable's value, which is not expanded again. Raises ValueError."""
     if not allow_templates:
         _refuse_other_forms(text, is_secret)
     secrets = {}
@@ -74,6 +75,7 @@ def is_plain(secret: str) -> bool:
 
 
 def not_expanded(form: str) -> str:
+    """The message that refuses this form of reference."""
     return f"disagg does not expand {form}. To take a value from the environment, write ${{NAME}}."
 
 
@@ -101,7 +103,7 @@ def _refuse_other_forms(text: str, is_secret: bool) -> None:
 
 
 def _blank(match: re.Match[str]) -> str:
-    """A reference that can be expanded is left as its dollar alone."""
+    """Reduce a reference that can be expanded to `$`, so that its braces are not taken for a template."""
     return match[0] if match["unknown"] else "$"
 
 

@@ -1,22 +1,23 @@
 """Reads a config file, and remembers where each key came from so that any later error can point there."""
 
 import difflib
-import functools
 import re
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, ConfigDict, Field
 from ruamel.yaml.nodes import MappingNode, Node
 
 from disagg.config.environment import expand
+from disagg.config.keys import holds_a_value, subsection
 from disagg.config.schema import SECRET_KEYS, Config, Section
+from disagg.config.validation import validate_config
 from disagg.config.values import literal_secret
 from disagg.config.yaml import anchor_holders, fold, read_file, read_yaml
 from disagg.errors import ConfigError, DisaggError, SettingError
+
+_MERGE_KEY = "<<"
 
 
 class Loaded(BaseModel):
@@ -30,12 +31,15 @@ class Loaded(BaseModel):
     secrets: dict[str, str] = Field(default={}, repr=False)  # the expanded variables that nothing may show, by name
 
     def describe(self, error: DisaggError) -> str:
+        """The error's message, with no secret in it. One about a setting starts with where that was set."""
         if not isinstance(error, SettingError) or error.key.startswith("--"):
             return self._conceal(str(error))
         problem = self._conceal(error.problem)
         if error.key in self.origins:
             return f"{self.origins[error.key]}: {error.key}: {problem}"
-        return f"{self.file + ': ' if self.file else ''}{error.key} (the default): {problem}"
+        if self.file:
+            return f"{self.file}: {error.key} (the default): {problem}"
+        return f"{error.key} (the default): {problem}"
 
     def without_secrets(self) -> dict[str, Any]:
         """The config as JSON's types, to be shown."""
@@ -60,24 +64,39 @@ class Loaded(BaseModel):
         for key, value in values.items():
             section, _, name = key.partition(".")
             data[section][name] = _as_literal(key, value)
-        origins = self.origins | (dict.fromkeys(values, origin) if origin else {})
-        return self.model_copy(update={"config": _validate(data, self.file, origins), "origins": origins})
+        origins = dict(self.origins)
+        if origin:
+            origins |= dict.fromkeys(values, origin)
+        config = validate_config(data, self.file, origins)
+        return self.model_copy(update={"config": config, "origins": origins})
 
 
 def load_config(path: Path | None) -> Loaded:
     """With no path, every key has its default."""
     if path is None:
         return Loaded()
-    data, tree = read_yaml(read_file(path, str(path), "a config file"), str(path))
+    file = str(path)
+    data, tree = read_yaml(read_file(path, file, "a config file"), file)
+    origins = {key: f"{file}:{line}" for key, line in _key_lines(tree, Config)}
+    data = _without_ignored_keys(data, tree)
+    data = _fold_keys(data, Config)
+    expander = _Expander(file, origins)
+    data = expander.expand(data)
+    config = validate_config(data, file, origins, expander.written)
+    return Loaded(config=config, file=file, origins=origins, secrets=expander.secrets)
+
+
+def _without_ignored_keys(data: Any, tree: Node | None) -> Any:
+    """Drop the top-level keys that start with `x-`, or that are there to hold an anchor."""
+    if not isinstance(data, dict):
+        return data
     # A misspelt section may have an anchor too, and must not be dropped in silence.
-    holders = {key for key in anchor_holders(tree) if not difflib.get_close_matches(key, Config.model_fields, 1, 0.85)}
-    origins = {key: f"{path}:{line}" for key, line in _key_lines(tree, Config)}
-    if isinstance(data, dict):
-        data = {key: value for key, value in data.items() if fold(key) not in holders and not str(key).startswith("x-")}
-    expander = _Expander(str(path), origins)
-    data = expander.expand(_fold_keys(data, Config))
-    config = _validate(data, str(path), origins, expander.written)
-    return Loaded(config=config, file=str(path), origins=origins, secrets=expander.secrets)
+    holders = {key for key in anchor_holders(tree) if not _resembles_a_section(key)}
+    return {key: value for key, value in data.items() if fold(key) not in holders and not str(key).startswith("x-")}
+
+
+def _resembles_a_section(key: str) -> bool:
+    return bool(difflib.get_close_matches(key, Config.model_fields, n=1, cutoff=0.85))
 
 
 class _Expander:
@@ -98,7 +117,7 @@ class _Expander:
 
     def _expand_text(self, key: str, text: str) -> object:
         owner = "transfer.ucx" if key.startswith("transfer.ucx.") else key
-        if not _holds_a_value(owner):  # it is about to be refused
+        if not holds_a_value(owner):  # it is about to be refused
             return text
         try:
             # vLLM takes chat templates as arguments.
@@ -127,106 +146,39 @@ def _as_literal(key: str, value: object) -> object:
 
 
 def _fold_keys(data: Any, section: type[Section]) -> Any:
-    """Merged keys come first in `data`, so a section's own win."""
+    """A copy with the schema's keys in lower case. Merged keys come first in `data`, so a section's own win."""
     if not isinstance(data, dict):
         return data
-    inner = {fold(key): _subsection(section, fold(key)) for key in data}
-    return {fold(k): _fold_keys(value, kind) if (kind := inner[fold(k)]) else value for k, value in data.items()}
-
-
-def _subsection(section: type[Section], name: str) -> type[Section] | None:
-    annotation = section.model_fields[name].annotation if name in section.model_fields else None
-    options = (annotation, *typing.get_args(annotation))
-    return next((option for option in options if isinstance(option, type) and issubclass(option, Section)), None)
+    folded = {}
+    for key, value in data.items():
+        name = fold(key)
+        inner = subsection(section, name)
+        folded[name] = _fold_keys(value, inner) if inner else value
+    return folded
 
 
 def _key_lines(node: Node | None, section: type[Section], prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Each dotted key with its line. Merged keys come first, so that a section's own win."""
     if not isinstance(node, MappingNode):
         return
-    for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):  # a section's own keys win
-        if key.value == "<<":
-            for merged in [value] if isinstance(value, MappingNode) else value.value:
-                yield from _key_lines(merged, section, prefix) if merged is not node else ()
+    for merged in _merged_mappings(node):
+        if merged is not node:
+            yield from _key_lines(merged, section, prefix)
+    for key, value in node.value:
+        if key.value == _MERGE_KEY:
             continue
-        yield prefix + (name := fold(str(key.value))), key.start_mark.line + 1
-        if inner := _subsection(section, name):
+        name = fold(str(key.value))
+        yield prefix + name, key.start_mark.line + 1
+        inner = subsection(section, name)
+        if inner:
             yield from _key_lines(value, inner, f"{prefix}{name}.")
 
 
-def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name in section.model_fields:
-        yield prefix + name
-        if inner := _subsection(section, name):
-            yield from _all_keys(inner, f"{prefix}{name}.")
-
-
-@functools.cache
-def _holds_a_value(key: str) -> bool:
-    """Rather than other keys."""
-    keys = list(_all_keys(Config))
-    return key in keys and not any(other.startswith(f"{key}.") for other in keys)
-
-
-def _validate(
-    data: Any, file: str | None, origins: Mapping[str, str], written: Mapping[tuple[str, str], str] | None = None
-) -> Config:
-    """Errors quote a value as it is `written`, and never what the environment made of it."""
-    try:
-        return Config.model_validate(data)
-    except ValidationError as error:
-        failures = error.errors()
-    lines: dict[str, str] = {}
-    for details in failures:
-        parts = [str(part) for part in details["loc"] if isinstance(part, str) or details["type"] == "invalid_key"]
-        key = ".".join(parts)
-        text = details["input"] if isinstance(details["input"], str) else ""
-        if re.search(r"(token|api[_-]key)[:=]", f"{key}\0{text}", re.IGNORECASE):  # a secret follows
-            raise ConfigError(f"{origins.get(key, file)}: a space is missing after the colon of a secret's key.")
-        problem = _explain(key, details)
-        for (written_key, value), as_written in (written or {}).items():
-            if written_key == key:
-                problem = problem.replace(f'"{value}"', f'"{as_written}"')
-        origin = origins.get(key) or origins.get(key.rpartition(".")[0], file)
-        lines.setdefault(key, f"{origin}: {key or 'the top level'}: {problem}")
-    raise ConfigError("\n".join(lines.values()))
-
-
-def _explain(key: str, details: ErrorDetails) -> str:
-    shown = _show(key, details["input"])
-    match details["type"]:
-        case "extra_forbidden" | "invalid_key":
-            return f"no such key. {_suggest(key)}"
-        case "value_error" if details["input"] is None and _holds_a_value(key):
-            return "it has no value. Give it one, or remove the key."
-        case "value_error":
-            return str(details["ctx"]["error"])
-        case "missing":
-            return "it must be given."
-        case "model_type":
-            return f"it holds {shown}, but must hold keys. {_list_keys(key)}"
-    return f"{shown} is not allowed. {details['msg'].replace('Input should', 'It must')}."
-
-
-def _show(key: str, value: object) -> str:
-    if value is None:
-        return "nothing"
-    if isinstance(value, list | dict):
-        return f"a {type(value).__name__}"
-    if key in ("", "security"):  # `security: sesame`, or the file that holds the token
-        return "one value"
-    return f'"{value}"'
-
-
-def _suggest(key: str) -> str:
-    section, _, name = key.rpartition(".")
-    known = list(_all_keys(Config))
-    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
-    misplaced = [other for other in known if name.lower() in (other, other.rpartition(".")[2]) and other != key]
-    near = difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.8) or misplaced
-    near = near or difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.55)
-    return f"Did you mean {' or '.join(near)}?" if near else _list_keys(section)
-
-
-def _list_keys(section: str) -> str:
-    names = [key.rpartition(".")[2] for key in _all_keys(Config) if key.rpartition(".")[0] == section]
-    return f"The keys here are {', '.join(names)}."
+def _merged_mappings(node: MappingNode) -> Iterator[Node]:
+    for key, value in node.value:
+        if key.value != _MERGE_KEY:
+            continue
+        if isinstance(value, MappingNode):
+            yield value
+        else:
+            yield from value.value

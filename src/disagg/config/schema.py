@@ -59,14 +59,18 @@ class Section(BaseModel):
 
 
 def _from_environment(name: str) -> str | None:
+    """The secret in this environment variable, if it has one."""
+    value = os.environ.get(name)
+    if not value:
+        return None
     try:
-        return parse_secret(os.environ[name]) if os.environ.get(name) else None
+        return parse_secret(value)
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None
 
 
 def _vllm_option(arguments: tuple[str, ...], flag: str) -> str | None:
-    """The last value that they give it."""
+    """The last value that vLLM's arguments give to `flag`."""
     found = None
     for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
         name, _, value = argument.replace(" ", "=", 1).partition("=")
@@ -167,22 +171,26 @@ class PoolConfig(Section):
 
     @model_serializer(mode="wrap")
     def _omit_what_vllm_chooses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a default does not come back, in a copy or in another process, as if the user had set it."""
+        """A dumped default would come back, in a copy or in another process, as if the user had set it."""
         return {key: value for key, value in serialize(self).items() if not self.leaves_to_vllm(key)}
 
     def leaves_to_vllm(self, key: str) -> bool:
-        """The defaults of these keys suit the reference engine on a CPU."""
+        """Whether vLLM keeps its own default for this key. Ours suit the reference engine on a CPU."""
         return self.engine == "vllm" and key in LEFT_TO_VLLM and key not in self.model_fields_set
 
     def placement(self, rank: int) -> tuple[str, str | None]:
         """The device and the NIC of a rank, counted through the pool's workers."""
-        return self.devices[rank % len(self.devices)], self.nics[rank % len(self.nics)] if self.nics else None
+        device = self.devices[rank % len(self.devices)]
+        nic = self.nics[rank % len(self.nics)] if self.nics else None
+        return device, nic
 
     def share(self, worker: int = 0) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The devices and the NICs of one worker's ranks."""
         ranks = range(worker * self.tensor_parallel, (worker + 1) * self.tensor_parallel)
-        devices, nics = zip(*map(self.placement, ranks), strict=True)
-        return devices, tuple(filter(None, nics))
+        placements = [self.placement(rank) for rank in ranks]
+        devices = tuple(device for device, _ in placements)
+        nics = tuple(nic for _, nic in placements if nic)
+        return devices, nics
 
     @property
     def load_format(self) -> str:
@@ -193,13 +201,14 @@ class PoolConfig(Section):
 
     @property
     def trusts_remote_code(self) -> bool:
-        """Whether `vllm_args` tell vLLM to. As there, the last word on it counts."""
+        """Whether `vllm_args` let vLLM run the model's own code. As in vLLM, the last such flag counts."""
         flags = [argument.replace("_", "-") for argument in self.vllm_args]
         choices = [flag for flag in flags if flag in ("--trust-remote-code", "--no-trust-remote-code")]
         return self.engine == "vllm" and choices[-1:] == ["--trust-remote-code"]
 
     @property
     def capacity(self) -> int:
+        """The most requests in one worker, running or queued."""
         return self.max_requests + self.max_queued
 
     @property
@@ -263,7 +272,8 @@ class TransferConfig(Section):
     @field_validator("staging_size")
     @classmethod
     def _holds_a_message_each_way(cls, size: int, known: ValidationInfo, /) -> int:
-        if size < (least := 2 * known.data.get("message_size", 0)):
+        least = 2 * known.data.get("message_size", 0)
+        if size < least:
             raise ValueError(f"{format_size(size)} is less than two messages. Make it at least {format_size(least)}.")
         return size
 
@@ -363,7 +373,10 @@ class SecurityConfig(Section):
 
     def derive(self, purpose: str) -> str | None:
         """A secret that every holder of the token can work out, and that does not give the token away."""
-        return self.secret and hmac.new(self.secret.encode(), purpose.encode(), "sha256").hexdigest()
+        secret = self.secret
+        if secret is None:
+            return None
+        return hmac.new(secret.encode(), purpose.encode(), "sha256").hexdigest()
 
     @property
     def authenticates(self) -> bool:

@@ -1,4 +1,4 @@
-"""Sizes, durations and addresses as people write them."""
+"""The types of a config's values: sizes, durations, addresses, devices and secrets, as people write them."""
 
 import re
 import shlex
@@ -91,11 +91,13 @@ def any_port(address: str) -> str:
 
 
 def gpu_index(device: str) -> int | None:
-    return None if device == "cpu" else int(device.partition(":")[2])
+    if device == "cpu":
+        return None
+    return int(device.partition(":")[2])
 
 
 def parse_secret(value: object) -> str:
-    """It travels in a header. No error shows it."""
+    """A token or an API key, which must fit in an HTTP header. No error shows it."""
     if not isinstance(value, str):
         raise ValueError("it must be text. Put it in quotes, or write ${NAME} to take it from the environment.")
     if not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
@@ -104,7 +106,10 @@ def parse_secret(value: object) -> str:
 
 
 def literal_secret(secret: str) -> str | dict[str, str]:
-    """What a `Secret` reads back as exactly this. A config is dumped and read again on its way to each process."""
+    """The form of `secret` that a `Secret` field reads back unchanged, with nothing expanded.
+
+    A config is dumped and read again on its way to each process.
+    """
     return secret if is_plain(secret) else {"literal": secret}
 
 
@@ -120,38 +125,68 @@ def split_words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-def _device(value: object) -> str:
-    if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", name := str(value).strip().lower(), re.ASCII)):
+def _parse_device(value: object) -> str:
+    name = str(value).strip().lower()
+    if name == "cpu":
+        return name
+    match = re.fullmatch(r"cuda(?::(\d{1,3}))?", name, re.ASCII)
+    if not match:
         raise ValueError(f'"{value}" is not a device. Write cpu, or like cuda:0.')
-    return name if name == "cpu" else f"cuda:{int(match[1] or 0)}"
+    return f"cuda:{int(match[1] or 0)}"
 
 
-def _ucx_settings(value: object) -> object:
-    def text(setting: object) -> str:
-        if isinstance(setting, list):
-            return ",".join(map(text, setting))
-        return "ny"[setting] if isinstance(setting, bool) else str(setting)
-
+def _parse_ucx_settings(value: object) -> object:
+    if value is None:
+        return {}
     if not isinstance(value, dict):
-        return {} if value is None else value
-    return {str(name).upper().removeprefix("UCX_"): text(setting) for name, setting in value.items()}
+        return value  # for pydantic to refuse
+    return {str(name).upper().removeprefix("UCX_"): _ucx_text(setting) for name, setting in value.items()}
 
 
-def _count(value: object) -> object:
+def _ucx_text(setting: object) -> str:
+    if isinstance(setting, list):
+        return ",".join(map(_ucx_text, setting))
+    if isinstance(setting, bool):
+        return "y" if setting else "n"
+    return str(setting)
+
+
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a number.")
     return value
 
 
+def _normalise_address(address: str) -> str:
+    return join_address(*split_address(address))
+
+
+def _normalise_advertised(address: str) -> str:
+    return join_address(*split_advertised(address))
+
+
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_sequence(value: object) -> object:
+    if value is None:
+        return ()
+    if isinstance(value, str):
+        return [value]
+    return value
+
+
+AnyCase = BeforeValidator(_lower_case)
+OneOrMore = BeforeValidator(_as_sequence)
 _WITH_UNIT = WithJsonSchema({"type": ["number", "string"]})
+
 Size = Annotated[int, BeforeValidator(parse_size), _WITH_UNIT]
 Duration = Annotated[float, BeforeValidator(parse_duration), _WITH_UNIT]
-Address = Annotated[str, BeforeValidator(str), AfterValidator(lambda address: join_address(*split_address(address)))]
-Count = Annotated[int, BeforeValidator(_count)]
+Count = Annotated[int, BeforeValidator(_refuse_boolean)]
 Port = Annotated[Count, Field(ge=0, le=65535)]
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Advertised = Annotated[str, AfterValidator(lambda address: join_address(*split_advertised(address)))]
-Device = Annotated[str, BeforeValidator(_device)]
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value)
+Address = Annotated[str, BeforeValidator(str), AfterValidator(_normalise_address)]
+Advertised = Annotated[str, AfterValidator(_normalise_advertised)]
+Device = Annotated[str, BeforeValidator(_parse_device)]
 Secret = Annotated[str, BeforeValidator(_read_secret), PlainSerializer(literal_secret)]
-UcxSettings = Annotated[dict[str, str], BeforeValidator(_ucx_settings), WithJsonSchema({"type": "object"})]
+UcxSettings = Annotated[dict[str, str], BeforeValidator(_parse_ucx_settings), WithJsonSchema({"type": "object"})]

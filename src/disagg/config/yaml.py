@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.reader import Reader, ReaderError
 
 from disagg.config.environment import not_expanded
@@ -23,6 +23,7 @@ _PASTED_SPACES = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)  # a web page'
 
 
 def fold(key: Any) -> Any:
+    """A key as it is compared: letter case and outer spaces do not count."""
     return key.strip().lower() if isinstance(key, str) else key
 
 
@@ -73,7 +74,8 @@ def read_yaml(raw: bytes, source: str) -> tuple[Any, Node | None]:
         problem = "a value is not the number, date or boolean that it looks like. Put it in quotes."
         raise ConfigError(f"{source}: this is not valid YAML: {problem}") from None
     except (YAMLError, TypeError, AssertionError, RecursionError) as error:
-        raise ConfigError(f"{source}: this is not valid YAML: {str(error).partition(chr(10))[0]}.") from None
+        first_line, _, _ = str(error).partition("\n")
+        raise ConfigError(f"{source}: this is not valid YAML: {first_line}.") from None
 
 
 def _explain(error: MarkedYAMLError, text: str) -> str:
@@ -95,8 +97,8 @@ def _explain(error: MarkedYAMLError, text: str) -> str:
 
 
 def _check_references(tree: Node | None, source: str) -> None:
-    """Other programs' ways to name a variable, which YAML reads as a tag or as a mapping."""
-    for node in _within(tree):
+    """Refuse other programs' ways to name a variable, which YAML reads as a tag or as a mapping."""
+    for node in _walk(tree):
         place = f"{source}:{node.start_mark.line + 1}"
         if re.fullmatch(r"!env(_?var|iron(ment)?)?", str(node.tag), re.IGNORECASE):
             raise ConfigError(f"{place}: {not_expanded('!ENV')}")
@@ -106,25 +108,38 @@ def _check_references(tree: Node | None, source: str) -> None:
 
 def anchor_holders(tree: Node | None) -> set[str]:
     """The top-level keys whose own value has an anchor that something refers to."""
-    pairs = tree.value if isinstance(tree, MappingNode) else []
-    uses = Counter(map(id, _within(tree)))
-    return {fold(str(k.value)) for k, v in pairs if uses[id(v)] > 1 and v.start_mark.index > k.start_mark.index}
+    if not isinstance(tree, MappingNode):
+        return set()
+    uses = Counter(id(node) for node in _walk(tree))
+    holders = set()
+    for key, value in tree.value:
+        is_alias = value.start_mark.index <= key.start_mark.index  # an alias gives the earlier node itself
+        if uses[id(value)] > 1 and not is_alias:
+            holders.add(fold(str(key.value)))
+    return holders
 
 
-def _within(node: Node | None) -> Iterator[Node]:
-    waiting = [node] if node else []
+def _walk(tree: Node | None) -> Iterator[Node]:
+    """Every node but the keys, once for each use."""
+    waiting = [tree] if tree else []
     while waiting:
-        yield (node := waiting.pop())
-        if isinstance(node.value, list):
-            waiting += [value for _, value in node.value] if isinstance(node, MappingNode) else node.value
+        node = waiting.pop()
+        yield node
+        if isinstance(node, MappingNode):
+            waiting.extend(value for _, value in node.value)
+        elif isinstance(node, SequenceNode):
+            waiting.extend(node.value)
 
 
 def _check_keys(tree: Node | None, source: str) -> None:
     """The parser itself misses a duplicate beside a merge key, or in another letter case."""
-    for node in _within(tree):
+    for node in _walk(tree):
+        if not isinstance(node, MappingNode):
+            continue
         seen = set()
-        for key, _ in node.value if isinstance(node, MappingNode) else ():
-            if (name := fold(str(key.value))) in seen:
+        for key, _ in node.value:
+            name = fold(str(key.value))
+            if name in seen:
                 problem = f'this is not valid YAML: found duplicate key "{key.value}".'
                 raise ConfigError(f"{source}:{key.start_mark.line + 1}: {problem}")
             seen.add(name)
@@ -135,19 +150,23 @@ def _parser() -> YAML:
 
 
 def _check_size(text: str, source: str) -> None:
-    total, opened = 0, list[tuple[str | None, int]]()  # each open collection's anchor, and the total before it
-    sizes: dict[str | None, int] = {}
+    """Count values and nesting from the parser's events, before anything is built from them."""
+    total = 0
+    open_collections: list[tuple[str | None, int]] = []  # each one's anchor, and the total before it
+    anchor_sizes: dict[str | None, int] = {}
     for event in _parser().parse(text):
         if isinstance(event, events.AliasEvent):
-            total += sizes.get(event.anchor, 1)
+            total += anchor_sizes.get(event.anchor, 1)
         elif isinstance(event, events.ScalarEvent):
-            total, sizes[event.anchor] = total + 1, 1
+            total += 1
+            anchor_sizes[event.anchor] = 1
         elif isinstance(event, events.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            total, sizes[event.anchor] = total + 1, MAX_VALUES  # within itself, an alias has no end
+            open_collections.append((event.anchor, total))
+            total += 1
+            anchor_sizes[event.anchor] = MAX_VALUES  # a collection that holds an alias of itself has no end
         elif isinstance(event, events.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        if len(opened) > MAX_DEPTH or total > MAX_VALUES:
-            excess = f"{MAX_VALUES} values" if total > MAX_VALUES else f"{MAX_DEPTH} levels of nesting"
-            raise ConfigError(f"{source}:{event.start_mark.line + 1}: this is past the limit of {excess}.")
+            anchor, before = open_collections.pop()
+            anchor_sizes[anchor] = total - before
+        if total > MAX_VALUES or len(open_collections) > MAX_DEPTH:
+            limit = f"{MAX_VALUES} values" if total > MAX_VALUES else f"{MAX_DEPTH} levels of nesting"
+            raise ConfigError(f"{source}:{event.start_mark.line + 1}: this is past the limit of {limit}.")
