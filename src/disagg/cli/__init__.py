@@ -1,4 +1,4 @@
-"""The `disagg` command."""
+"""The `disagg` command. It parses arguments and prints results; the other packages do the work."""
 
 import os
 

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from disagg.errors import ConfigError
 
-_PICTURES = (".png", ".svg", ".pdf")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def console(*, progress: bool = False) -> Console:
@@ -38,9 +38,16 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def yes_or_no(passed: bool) -> str:
+    """A failed check stands out."""
+    return "yes" if passed else "NO"
+
+
 def check_plot(path: Path | None) -> None:
-    """Before the work, rather than after it."""
-    if path and (path.suffix.lower() not in _PICTURES or not path.parent.is_dir()):
-        raise ConfigError(f"--plot: {path} must be in a folder that exists, and end in {' or '.join(_PICTURES)}.")
-    if path and not importlib.util.find_spec("matplotlib"):
+    """Refuse a plot that cannot be written, before the work rather than after it."""
+    if path is None:
+        return
+    if path.suffix.lower() not in _PLOT_SUFFIXES or not path.parent.is_dir():
+        raise ConfigError(f"--plot: {path} must be in a folder that exists, and end in {' or '.join(_PLOT_SUFFIXES)}.")
+    if not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib, which disagg's `bench` extra has.")
