@@ -2,8 +2,9 @@ import dataclasses
 
 import pytest
 
-from disagg.cli.doctor import findings, gather_facts
 from disagg.config.schema import Config
+from disagg.verify.doctor import findings
+from disagg.verify.machine import gather_facts
 
 RDMA = {"rdma_ports": ["mlx5_0:1"], "memlock": None}
 ABLE = RDMA | {"transports": ["posix/memory", "rc_mlx5/mlx5_0:1"]}
