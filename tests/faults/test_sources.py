@@ -1,6 +1,7 @@
 """Sources that are slow, silent or forever restarting, over real UCX."""
 
 import itertools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,7 +105,7 @@ def test_one_source_restarts_over_and_over_and_only_its_own_handoffs_fail(agent,
             process.join()
             for resource in (process, here, there):
                 resource.close()
-            held.append((process_stats.descriptors("self"), process_stats.segments("self")))
+            held.append((process_stats.descriptors(os.getpid()), process_stats.segments(os.getpid())))
     finally:
         stop.set()
     assert traffic.result() > restarts

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -85,7 +86,7 @@ def test_an_open_agent_keeps_its_pool_alive(agent):
 
 
 def held():
-    return process_stats.descriptors("self"), process_stats.segments("self")
+    return process_stats.descriptors(os.getpid()), process_stats.segments(os.getpid())
 
 
 def keep_what_handoffs_leave(backend):

@@ -9,8 +9,8 @@ from support.commands import ROOT, run, write_config
 from typer.testing import CliRunner
 
 from disagg.cli.commands import app
-from disagg.cli.verify import prompt_lengths
 from disagg.engines.reference.model.random_model import ARCHITECTURES
+from disagg.verify.cases import prompt_lengths
 
 
 def test_check_prints_the_resolved_config(config):
@@ -69,7 +69,7 @@ def test_verify_exits_1_for_one_bit_that_no_token_would_show(config, tmp_path):
             Storage.read = flip
     """
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(sabotage))
-    result = run("verify", config, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    result = run("verify", config, env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT / "src")])})
     assert result.returncode == 1
     (failed,) = (line.split() for line in result.stdout.splitlines() if line.rstrip().endswith("FAILED"))
     assert (failed[0], failed[-5], failed[-2]) == ("17", "DIFFER", "equal")

@@ -2,14 +2,14 @@
 
 Ray keeps a call's arguments in its object store and its task records, and sends them in the clear. So the node opens a
 ZMQ socket with a new CURVE key pair, and only its address and public key go through Ray. The launcher then sends the
-config encrypted to that key. A caller that does not know the public key is not heard.
+config encrypted to that key. A caller that does not know the public key is refused.
 """
 
 from dataclasses import dataclass
 
 import zmq
 
-from disagg.config.values import join_address
+from disagg.config.values import host_of, join_address
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,13 @@ class ConfigReceiver:
         self._socket.curve_server = True
         self._socket.curve_secretkey = private_key
         self._socket.bind(f"tcp://{join_address(host, 0)}")
-        self.recipient = Recipient(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://"), public_key)
+        address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        self.recipient = Recipient(address, public_key)
 
     def receive(self, seconds: float) -> bytes | None:
-        return self._socket.recv() if self._socket.poll(int(seconds * 1000)) else None
+        if not self._socket.poll(int(seconds * 1000)):
+            return None
+        return self._socket.recv()
 
     def close(self) -> None:
         self._socket.close()
@@ -39,7 +42,7 @@ class ConfigSender:
 
     def __init__(self, recipient: Recipient, config: bytes) -> None:
         public_key, private_key = zmq.curve_keypair()
-        self._socket = _new_socket(zmq.PUSH, recipient.address.rpartition(":")[0])
+        self._socket = _new_socket(zmq.PUSH, host_of(recipient.address))
         self._socket.curve_serverkey = recipient.public_key
         self._socket.curve_publickey = public_key
         self._socket.curve_secretkey = private_key

@@ -1,22 +1,23 @@
-"""Where workers run."""
+"""An executor decides where workers run: on this machine, or on Ray (launch/ray.py)."""
 
 from collections.abc import Mapping
 from typing import Protocol
 
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config, Role
-from disagg.config.values import join_address, split_address
-from disagg.launch.child import ChildProcess, Process
+from disagg.launch.child import ChildProcess, SupervisedProcess
+from disagg.launch.ports import offset_address, offset_port
 from disagg.launch.scratch import Scratch
 
 
 class Executor(Protocol):
-    host: str | None  # by which workers reach this machine, if some may be on others
+    host: str | None  # by which workers reach this machine; None if they all run on it
 
-    def check_room(self, config: Config, more: Mapping[Role, int]) -> None:
+    def check_room(self, config: Config, new_workers: Mapping[Role, int]) -> None:
         """Raise ConfigError, which says what is lacking, unless that many more workers fit."""
 
-    def spawn(self, role: Role, index: int, loaded: Loaded) -> Process: ...
+    def spawn(self, role: Role, index: int, loaded: Loaded) -> SupervisedProcess: ...
+
     def close(self) -> None: ...
 
 
@@ -26,10 +27,10 @@ class LocalExecutor:
     def __init__(self, scratch: Scratch | None) -> None:
         self._scratch = scratch
 
-    def check_room(self, config: Config, more: Mapping[Role, int]) -> None:
+    def check_room(self, config: Config, new_workers: Mapping[Role, int]) -> None:
         """Workers may share cores and GPUs, and each checks its own devices."""
 
-    def spawn(self, role: Role, index: int, loaded: Loaded) -> Process:
+    def spawn(self, role: Role, index: int, loaded: Loaded) -> SupervisedProcess:
         return ChildProcess(f"{role}-{index}", config_for_worker(loaded, role, index), scratch=self._scratch)
 
     def close(self) -> None:
@@ -37,11 +38,13 @@ class LocalExecutor:
 
 
 def config_for_worker(loaded: Loaded, role: Role, index: int) -> Loaded:
-    """A worker takes the first devices and NICs that it is given, and its ports as they stand."""
+    """Narrow a pool's devices, NICs and ports to one worker's, since a worker takes the first that its config has."""
     pool = loaded.config.pool(role)
-    own: dict[str, object] = dict(zip(("devices", "nics"), pool.share(index), strict=True))
-    for key in filter(lambda key: getattr(pool, key), ("address", "advertise")):
-        host, port = split_address(getattr(pool, key))
-        own[key] = join_address(host, port and port + index)
-    own["events"] = {key: port and port + index for key, port in pool.events}
-    return loaded.override({f"{role}.{key}": value for key, value in own.items()})
+    devices, nics = pool.share(index)
+    changes: dict[str, object] = {f"{role}.devices": devices, f"{role}.nics": nics}
+    if pool.address:
+        changes[f"{role}.address"] = offset_address(pool.address, index)
+    if pool.advertise:
+        changes[f"{role}.advertise"] = offset_address(pool.advertise, index)
+    changes[f"{role}.events"] = {key: offset_port(port, index) for key, port in pool.events}
+    return loaded.override(changes)

@@ -1,4 +1,4 @@
-"""Lets a command that has started processes wind them up, whichever signal ends it."""
+"""Lets a command that has started processes shut them down, whichever signal ends it."""
 
 import contextlib
 import signal
@@ -17,7 +17,8 @@ def interruptible() -> Iterator[None]:
         raise KeyboardInterrupt
 
     for number in numbers:
-        if (number, previous[number]) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
+        is_under_nohup = number == signal.SIGHUP and previous[number] == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, interrupt)
     try:
         yield

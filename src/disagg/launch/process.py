@@ -1,7 +1,7 @@
 """Runs one of a cluster's processes. SIGINT stops it. SIGTERM drains a worker or the gateway, and a second stops it.
 
-A process that `disagg up` has launched reads its config from the first line of stdin, and prints a fatal error to
-stdout for the launcher to show once. It stops when stdin closes, so it cannot outlive a launcher that was killed.
+A process that `disagg up` has launched gets its config over a pipe (launch/messages.py). It stops when that pipe
+closes, so it cannot outlive a launcher that was killed.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -21,7 +20,10 @@ import uvloop
 from disagg.config.schema import Config, Role
 from disagg.launch.ports import check_ports
 from disagg.net.addresses import bind
+from disagg.net.children import on_parent_exit
 from disagg.store.settings import check_store
+
+Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]  # the event is set when it is to drain and return
 
 
 def run_coordinator(config: Config, launched: bool, launcher: str | None) -> None:
@@ -43,11 +45,13 @@ def run_worker(config: Config, role: Role, name: str | None, launched: bool) -> 
     if config.pool(role).engine == "vllm":
         from disagg.engines.vllm.server import serve_vllm
 
-        return asyncio.run(_until_signalled(functools.partial(serve_vllm, config, role, name)))
-    from disagg.engines.reference.worker.engine import ReferenceEngine
-    from disagg.engines.reference.worker.server import serve_worker
+        serve = functools.partial(serve_vllm, config, role, name)
+    else:
+        from disagg.engines.reference.worker.engine import ReferenceEngine
+        from disagg.engines.reference.worker.server import serve_worker
 
-    return asyncio.run(_until_signalled(functools.partial(serve_worker, ReferenceEngine(config, role), role, name)))
+        serve = functools.partial(serve_worker, ReferenceEngine(config, role), role, name)
+    asyncio.run(_until_signalled(serve))
 
 
 def run_gateway(config: Config, launched: bool) -> None:
@@ -65,12 +69,13 @@ def run_store(config: Config, launched: bool) -> None:
     _prepare("store", launched)
     from disagg.store.server import serve_store
 
-    check_store(config.model_copy(update={"store": config.store.model_copy(update={"backend": "mooncake"})}), True)
+    mooncake = config.store.model_copy(update={"backend": "mooncake"})  # whichever backend the file names
+    check_store(config.model_copy(update={"store": mooncake}), needs_address=True)
     asyncio.run(_until_signalled(lambda _: serve_store(config.store), drains=False))
 
 
 def run_indexer(config: Config) -> None:
-    _prepare("indexer", False)
+    _prepare("indexer", launched=False)
     check_ports(config, ["index"])
     from disagg.index.server import serve_indexer
 
@@ -82,24 +87,26 @@ def _prepare(name: str, launched: bool) -> None:
     logging.getLogger("disagg").setLevel(logging.WARNING if launched else logging.INFO)
     if launched:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a Ray actor's children inherit blocked signals
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it loads, there is nothing to wind up
-        threading.Thread(target=_stop_with_launcher, name="disagg-launcher", daemon=True).start()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it loads, there is nothing to shut down
+        on_parent_exit(lambda: os.kill(os.getpid(), signal.SIGINT))
 
 
-def _stop_with_launcher() -> None:
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGINT)
+async def _until_signalled(serve: Serve, drains: bool = True) -> None:
+    draining = asyncio.Event()
+    task = asyncio.create_task(serve(draining))
 
-
-async def _until_signalled(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], drains: bool = True) -> None:
-    task = asyncio.create_task(serve(leave := asyncio.Event()))
-
-    def stop(at_once: bool) -> None:
-        if (at_once or leave.is_set()) and not task.cancelling():  # a second cancel would cut the shutdown short
+    def stop() -> None:
+        if not task.cancelling():  # a second cancel would cut the shutdown short
             task.cancel()
-        leave.set()
+        draining.set()
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, True)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, not drains)
+    def drain() -> None:
+        if draining.is_set():
+            stop()
+        draining.set()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, stop)
+    loop.add_signal_handler(signal.SIGTERM, drain if drains else stop)
     with contextlib.suppress(asyncio.CancelledError):
         await task

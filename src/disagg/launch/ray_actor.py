@@ -13,6 +13,7 @@ from disagg.errors import ConfigError, DisaggError, UnavailableError
 from disagg.launch.child import ChildProcess
 from disagg.launch.delivery import ConfigReceiver, Recipient
 from disagg.launch.executor import config_for_worker
+from disagg.launch.messages import FatalError
 from disagg.launch.model import fetch_model
 from disagg.launch.scratch import Scratch
 from disagg.net.addresses import is_wildcard
@@ -22,7 +23,7 @@ _POLL_SECONDS = 0.1
 
 
 class WorkerActor:
-    """Its child stops when it does, as the child's standard input closes.
+    """The worker stops when this actor dies, because its pipe closes.
 
     Ray records its arguments, results and errors, so none of them may hold a secret.
     """
@@ -38,8 +39,8 @@ class WorkerActor:
         """Where `run` waits for the config."""
         return self._receiver.recipient
 
-    def run(self, role: Role, index: int, folder: str, scratch_id: str | None) -> tuple[bool, str]:
-        """Whether it ended for a bad setting, and how."""
+    def run(self, role: Role, index: int, folder: str, scratch_id: str | None) -> FatalError:
+        """Run the worker in `folder`, the launcher's working directory. Returns why it exited."""
         import ray
 
         with contextlib.suppress(OSError):
@@ -51,10 +52,11 @@ class WorkerActor:
             loaded = self._receive_config(name)
             loaded = config_on_node(loaded, role, index, self._host, ray.get_gpu_ids())
             fetch_model(loaded, [loaded.config.pool(role).load_format])
-            ending = self._run_child(name, loaded, scratch_id)
+            exit_error = self._run_child(name, loaded, scratch_id)
         except DisaggError as error:
-            return isinstance(error, ConfigError), f"on {self._host}: {loaded.describe(error)}"
-        return isinstance(ending, ConfigError), str(ending)
+            message = f"on {self._host}: {loaded.describe(error)}"
+            return FatalError(message, is_config_error=isinstance(error, ConfigError))
+        return FatalError(str(exit_error), is_config_error=isinstance(exit_error, ConfigError))
 
     def signal(self, number: int) -> None:
         self._signals.put(number)
@@ -73,25 +75,33 @@ class WorkerActor:
 
     def _run_child(self, name: str, loaded: Loaded, scratch_id: str | None) -> DisaggError:
         with contextlib.ExitStack() as stack:
-            scratch = stack.enter_context(contextlib.closing(Scratch(scratch_id))) if scratch_id else None
+            scratch = None
+            if scratch_id:
+                scratch = stack.enter_context(contextlib.closing(Scratch(scratch_id)))
             child = stack.enter_context(contextlib.closing(ChildProcess(name, loaded, scratch=scratch)))
             while True:
-                ending = child.exit_error()
-                if ending:
-                    return ending
+                error = child.exit_error()
+                if error:
+                    return error
                 with contextlib.suppress(queue.Empty):
                     child.signal(self._signals.get(timeout=_POLL_SECONDS))
 
 
 def config_on_node(loaded: Loaded, role: Role, index: int, host: str, gpus: list[Any]) -> Loaded:
-    """Ray shows a worker only its own GPUs. Each takes the NIC whose place in `nics` is the GPU's on the node."""
+    """A worker's config for the node at `host`, where Ray has given it `gpus`.
+
+    Ray shows a worker only its own GPUs, so they count from 0. The node's GPU n takes the pool's NIC n.
+    """
     nics = loaded.config.pool(role).nics
     loaded = config_for_worker(loaded, role, index)
     pool = loaded.config.pool(role)
-    own: dict[str, object] = {"threads": pool.threads or 1, "advertise": host}
-    own["address"] = pool.address if is_wildcard(pool.address) else join_address(host, split_address(pool.address)[1])
+    address = pool.address
+    if not is_wildcard(address):
+        _, port = split_address(address)
+        address = join_address(host, port)
+    changes: dict[str, object] = {"threads": pool.threads or 1, "advertise": host, "address": address}
     if gpus:
-        own["devices"] = [f"cuda:{rank}" for rank in range(len(gpus))]
+        changes["devices"] = [f"cuda:{rank}" for rank in range(len(gpus))]
     if nics and gpus and all(str(gpu).isdecimal() for gpu in gpus):
-        own["nics"] = [nics[int(gpu) % len(nics)] for gpu in gpus]
-    return loaded.override({f"{role}.{key}": value for key, value in own.items()}, "--ray")
+        changes["nics"] = [nics[int(gpu) % len(nics)] for gpu in gpus]
+    return loaded.override({f"{role}.{key}": value for key, value in changes.items()}, "--ray")

@@ -22,6 +22,7 @@ from pathlib import Path
 from disagg.errors import UnavailableError
 
 _ID_DIGITS = 12  # few, as sockets' paths are limited to 107 bytes
+_ANY_ID = _ID_DIGITS * "[0-9a-f]"  # as a glob
 _STRAGGLER_SECONDS = 1.0
 
 
@@ -33,19 +34,17 @@ class Scratch:
     """A process that inherits the descriptor `lock` keeps the folder in place as this object does."""
 
     def __init__(self, scratch_id: str) -> None:
-        # Machines may share a temporary directory, but not its locks.
-        prefix = f"disagg-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]}-"
+        host_digest = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]
+        prefix = f"disagg-{host_digest}-"  # machines may share a temporary directory, but not its locks
         temporary = Path(tempfile.gettempdir())
-        for abandoned in temporary.glob(prefix + "[0-9a-f]" * _ID_DIGITS):
+        for abandoned in temporary.glob(prefix + _ANY_ID):
             _remove(abandoned, wait=False)
         self.folder = temporary / f"{prefix}{scratch_id}"
         try:
             self.lock = _make_locked(self.folder)
         except OSError as error:
             raise UnavailableError(f"cannot make {self.folder}: {error.strerror}. TMPDIR moves it.") from None
-        nowhere = subprocess.DEVNULL
-        command = [sys.executable, "-P", "-m", __name__, str(self.folder)]
-        subprocess.run(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True, check=True)
+        _start_sweeper(self.folder)
 
     def close(self) -> None:
         """Call it once the processes that inherited the lock have exited."""
@@ -64,7 +63,7 @@ def _open_own(folder: Path) -> int:
 
 
 def _is_in_place(folder: Path, descriptor: int) -> bool:
-    """It may have been removed, and even made again, while its lock was awaited."""
+    """Whether `descriptor` is still `folder`, which may have been removed and made again during a wait for its lock."""
     try:
         return os.path.samestat(folder.stat(), os.fstat(descriptor))
     except FileNotFoundError:
@@ -72,6 +71,7 @@ def _is_in_place(folder: Path, descriptor: int) -> bool:
 
 
 def _make_locked(folder: Path) -> int:
+    """Make the folder if need be, and return a descriptor that holds a shared lock on it."""
     while True:
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700)
@@ -86,19 +86,32 @@ def _make_locked(folder: Path) -> int:
 
 
 def _remove(folder: Path, *, wait: bool) -> None:
-    """Once nobody holds its lock."""
+    """Remove the folder if no process holds its lock. With `wait`, wait for that."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         lock = _open_own(folder)
         stack.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        blocking_flag = 0 if wait else fcntl.LOCK_NB
+        fcntl.flock(lock, fcntl.LOCK_EX | blocking_flag)
         if _is_in_place(folder, lock):
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def _start_sweeper(folder: Path) -> None:
+    """Unlike the processes of net/children.py, the sweeper has to outlive this one."""
+    subprocess.run(
+        [sys.executable, "-P", "-m", __name__, str(folder)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        check=True,
+    )
+
+
 def _sweep(folder: Path) -> None:
-    """As nobody's child, since Ray kills an actor's, and deaf to the SIGTERM that a scheduler sends to a whole job."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if os.fork():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to a whole job
+    is_parent = os.fork() != 0  # the sweeper becomes an orphan, because Ray kills an actor's children
+    if is_parent:
         return
     _remove(folder, wait=True)
     time.sleep(_STRAGGLER_SECONDS)  # a killed worker's other ranks hold no lock, and may finish a write

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from disagg.launch.child import Process
+from disagg.launch.child import SupervisedProcess
 
 STOP_SECONDS = 8.0  # from SIGINT to SIGKILL
-_FIRST_PAUSE, _STEADY_SECONDS = 0.5, 60.0
+_FIRST_PAUSE_SECONDS = 0.5
+_STEADY_SECONDS = 60.0
 
 
 @dataclass
 class Backoff:
-    """The pause before a restart doubles each time, until a process has stayed up for a minute."""
+    """The pause before a restart doubles each time, until a process has stayed up for a minute. All in seconds."""
 
     started_at: float
     longest: float
@@ -21,48 +22,71 @@ class Backoff:
     restart_at: float | None = None
 
     def note_exit(self, now: float) -> None:
-        earlier = self.pause if now - self.started_at < _STEADY_SECONDS else 0.0
-        self.pause = min(self.longest, max(_FIRST_PAUSE, 2 * earlier))
+        was_steady = now - self.started_at >= _STEADY_SECONDS
+        previous_pause = 0.0 if was_steady else self.pause
+        self.pause = min(self.longest, max(_FIRST_PAUSE_SECONDS, 2 * previous_pause))
         self.restart_at = now + self.pause
+
+    def note_restart(self, now: float) -> None:
+        self.started_at = now
+        self.restart_at = None
 
 
 class Supervisor:
-    """One thread uses it."""
+    """Not thread-safe."""
 
-    def __init__(self, spawn: Callable[[str], Process], say: Callable[[str], None], longest_pause: float) -> None:
-        self._spawn, self._say, self._longest_pause = spawn, say, longest_pause
-        self.children: dict[str, Process] = {}
+    def __init__(
+        self, spawn: Callable[[str], SupervisedProcess], log: Callable[[str], None], max_restart_delay: float
+    ) -> None:
+        self.children: dict[str, SupervisedProcess] = {}
+        self._spawn = spawn
+        self._log = log
+        self._max_restart_delay = max_restart_delay
         self._backoffs: dict[str, Backoff] = {}
-        self._leaving: dict[str, float] = {}  # when each is to be killed
+        self._drain_deadlines: dict[str, float] = {}  # when each process that is draining is to be killed
 
     def add(self, name: str) -> None:
-        self.children[name], self._backoffs[name] = self._spawn(name), Backoff(time.monotonic(), self._longest_pause)
+        self.children[name] = self._spawn(name)
+        self._backoffs[name] = Backoff(time.monotonic(), self._max_restart_delay)
 
     def retire(self, name: str, drain_timeout: float) -> None:
         """It drains, and leaves `children` once it has exited."""
         self.children[name].signal(signal.SIGTERM)
-        self._leaving[name] = time.monotonic() + drain_timeout + STOP_SECONDS
+        self._drain_deadlines[name] = time.monotonic() + drain_timeout + STOP_SECONDS
 
     def poll(self) -> None:
         """Notice processes that have exited, and start again those whose pause is over. Call it often."""
-        for name, child in list(self.children.items()):
-            now, backoff, ending = time.monotonic(), self._backoffs[name], child.exit_error()
-            if name in self._leaving:
-                if ending or now > self._leaving[name]:
-                    del self._leaving[name], self._backoffs[name]
-                    self.children.pop(name).close()
-                    self._say(f"{name} has left")
-            elif ending and backoff.restart_at is None:
-                backoff.note_exit(now)
-                self._say(f"{ending} Restarting {name} in {backoff.pause:g} s.")
-            elif backoff.restart_at is not None and now >= backoff.restart_at:
-                child.close()
-                self.children[name], backoff.started_at, backoff.restart_at = self._spawn(name), now, None
+        for name in list(self.children):
+            if name in self._drain_deadlines:
+                self._remove_if_drained(name)
+            else:
+                self._restart_if_exited(name)
 
     def close(self) -> None:
         for child in self.children.values():
             child.signal(signal.SIGINT)
-            child.signal(signal.SIGCONT)
+            child.signal(signal.SIGCONT)  # in case it is paused
         deadline = time.monotonic() + STOP_SECONDS
         for child in self.children.values():
             child.close(deadline)
+
+    def _remove_if_drained(self, name: str) -> None:
+        if self.children[name].exit_error() or time.monotonic() > self._drain_deadlines[name]:
+            del self._drain_deadlines[name]
+            del self._backoffs[name]
+            self.children.pop(name).close()
+            self._log(f"{name} has left")
+
+    def _restart_if_exited(self, name: str) -> None:
+        now = time.monotonic()
+        child = self.children[name]
+        backoff = self._backoffs[name]
+        if backoff.restart_at is None:
+            error = child.exit_error()
+            if error:
+                backoff.note_exit(now)
+                self._log(f"{error} Restarting {name} in {backoff.pause:g} s.")
+        elif now >= backoff.restart_at:
+            child.close()
+            self.children[name] = self._spawn(name)
+            backoff.note_restart(now)

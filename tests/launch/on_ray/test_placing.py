@@ -12,8 +12,8 @@ from disagg import ConfigError
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config
 from disagg.launch.delivery import ConfigReceiver, ConfigSender
-from disagg.launch.ray import check_fit, needs_of
 from disagg.launch.ray_actor import config_on_node
+from disagg.launch.ray_resources import check_fit, needs_of
 
 POOL = {
     "tensor_parallel": 2,

@@ -33,7 +33,7 @@ def resize(
     as_json: AsJson = False,
 ) -> None:
     """Change the pools of a running `disagg up`. Workers that leave are drained first."""
-    from disagg.launch.resizing import run_resize
+    from disagg.cli.resize import run_resize
 
     with configured(config, coordinator=("coordinator.address", coordinator)) as loaded:
         run_resize(loaded.config, prefill, decode, as_json)
@@ -52,8 +52,8 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Start the pools, and check that prompts around every block edge come out as they do in one process."""
+    from disagg.cli.chaos import run_chaos
     from disagg.cli.verify import run_verify
-    from disagg.verify.chaos.run import run_chaos
 
     with configured(config) as loaded:
         if chaos and ray:

@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-ALONE = "One process at a time"
+PROCESS_PANEL = "One process at a time"
 
 ConfigFile = Annotated[
     Path | None, typer.Argument(metavar="[CONFIG]", help="A YAML file. Without one, every key has its default.")
@@ -35,16 +35,24 @@ Launched = Annotated[bool, typer.Option("--launched", hidden=True)]  # by `disag
 
 @contextlib.contextmanager
 def configured(path: Path | None, /, *, launched: bool = False, **flags: tuple[str, object]) -> Iterator["Loaded"]:
-    """The config with `flags` (each a key and its value) applied. Errors inside become a message and an exit code."""
+    """The config, with `flags` applied. Errors inside become a message and an exit code.
+
+    Each of `flags` is named after a flag, and holds the config key that it overrides and the value given, or None.
+    """
     from disagg.config.loading import Loaded, load_config
+    from disagg.launch.messages import receive_config, report_fatal_error
 
     loaded = Loaded()
     try:
-        loaded = Loaded.model_validate_json(sys.stdin.readline()) if launched else load_config(path)
+        loaded = receive_config() if launched else load_config(path)
         for flag, (key, value) in flags.items():
             if value is not None:
                 loaded = loaded.override({key: value}, f"--{flag}")
         yield loaded
     except DisaggError as error:
-        print(loaded.describe(error), file=sys.stdout if launched else sys.stderr)
+        message = loaded.describe(error)
+        if launched:
+            report_fatal_error(error, message)
+        else:
+            print(message, file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None

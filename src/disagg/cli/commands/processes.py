@@ -1,11 +1,11 @@
 """The commands that each run one process."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from disagg.cli.commands.options import (
-    ALONE,
+    PROCESS_PANEL,
     ConfigFile,
     Coordinator,
     Launched,
@@ -15,8 +15,11 @@ from disagg.cli.commands.options import (
     configured,
 )
 
+if TYPE_CHECKING:
+    from disagg.config.schema import Role
 
-@app.command("coordinator", rich_help_panel=ALONE)
+
+@app.command("coordinator", rich_help_panel=PROCESS_PANEL)
 def coordinator_process(
     config: ConfigFile = None,
     address: Listen = None,
@@ -30,8 +33,8 @@ def coordinator_process(
         run_coordinator(loaded.config, launched, launcher)
 
 
-@app.command("prefill", rich_help_panel=ALONE, help="Run one prefill worker.")
-@app.command("decode", rich_help_panel=ALONE, help="Run one decode worker.")
+@app.command("prefill", rich_help_panel=PROCESS_PANEL, help="Run one prefill worker.")
+@app.command("decode", rich_help_panel=PROCESS_PANEL, help="Run one decode worker.")
 def worker_process(
     context: typer.Context,
     config: ConfigFile = None,
@@ -42,12 +45,13 @@ def worker_process(
 ) -> None:
     from disagg.launch.process import run_worker
 
-    flags = {"coordinator": ("coordinator.address", coordinator), "address": (f"{context.info_name}.address", address)}
+    role: Role = "prefill" if context.info_name == "prefill" else "decode"
+    flags = {"coordinator": ("coordinator.address", coordinator), "address": (f"{role}.address", address)}
     with configured(config, launched=launched, **flags) as loaded:
-        run_worker(loaded.config, "prefill" if context.info_name == "prefill" else "decode", worker_id, launched)
+        run_worker(loaded.config, role, worker_id, launched)
 
 
-@app.command("gateway", rich_help_panel=ALONE)
+@app.command("gateway", rich_help_panel=PROCESS_PANEL)
 def gateway_process(
     config: ConfigFile = None, coordinator: Coordinator = None, address: Listen = None, launched: Launched = False
 ) -> None:
@@ -59,7 +63,7 @@ def gateway_process(
         run_gateway(loaded.config, launched)
 
 
-@app.command("store", rich_help_panel=ALONE)
+@app.command("store", rich_help_panel=PROCESS_PANEL)
 def store_process(config: ConfigFile = None, address: Listen = None, launched: Launched = False) -> None:
     """Run a Mooncake store for the prefill workers: its master, and store.size of memory."""
     from disagg.launch.process import run_store
@@ -68,7 +72,7 @@ def store_process(config: ConfigFile = None, address: Listen = None, launched: L
         run_store(loaded.config, launched)
 
 
-@app.command("indexer", rich_help_panel=ALONE)
+@app.command("indexer", rich_help_panel=PROCESS_PANEL)
 def indexer_process(
     config: ConfigFile = None,
     address: Listen = None,
@@ -86,8 +90,17 @@ def indexer_process(
     from disagg.config.values import host_of, join_address
     from disagg.launch.process import run_indexer
 
-    given = {"address": address, "block_size": block_size, "engines": engines, "dns": dns, "model_name": model_name}
-    given |= {"dp_size": dp_size, "events_port": events_port, "replay_port": replay_port, "recover_port": recover_port}
+    given = {
+        "address": address,
+        "block_size": block_size,
+        "engines": engines,
+        "dns": dns,
+        "model_name": model_name,
+        "dp_size": dp_size,
+        "events_port": events_port,
+        "replay_port": replay_port,
+        "recover_port": recover_port,
+    }
     flags = {name.replace("_", "-"): (f"index.{name}", value) for name, value in given.items()}
     with configured(config, launched=False, **flags) as loaded:
         if port is not None:

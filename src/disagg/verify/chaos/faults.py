@@ -1,4 +1,4 @@
-"""Does harm to a cluster's own processes."""
+"""Kills, drains and pauses a cluster's own processes."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import signal
 import subprocess
 from collections import Counter
 from collections.abc import Iterator
-from typing import cast
+from typing import Literal, NamedTuple, cast
 
 from disagg.errors import UnavailableError
 from disagg.launch.child import ChildProcess
@@ -17,58 +17,91 @@ from disagg.net.status import fetch_status, ready_workers
 from disagg.verify.chaos import process_stats
 
 SURVIVORS = ("gateway", "prefill-0", "decode-0")  # never killed, so that a leak has all of the run to show
+
+
+class FaultKind(NamedTuple):
+    action: Literal["kill", "drain", "pause"]
+    target: Literal["prefill", "decode", "coordinator"]
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.target}"
+
+    def applies_to(self, name: str) -> bool:
+        if not name.startswith(self.target):
+            return False
+        return self.action == "pause" or name not in SURVIVORS
+
+
 KINDS = (
-    *("kill prefill", "kill decode", "kill coordinator", "drain prefill", "drain decode"),
-    *("pause prefill", "pause decode", "pause coordinator"),
+    FaultKind("kill", "prefill"),
+    FaultKind("kill", "decode"),
+    FaultKind("kill", "coordinator"),
+    FaultKind("drain", "prefill"),
+    FaultKind("drain", "decode"),
+    FaultKind("pause", "prefill"),
+    FaultKind("pause", "decode"),
+    FaultKind("pause", "coordinator"),
 )
 
 
 class FaultInjector:
     def __init__(self, cluster: Cluster, rng: random.Random) -> None:
-        self._cluster, self._rng = cluster, rng
-        self.counts, self.pids, self.segment_names = Counter[str](), set[int](), set[str]()
+        self.counts: Counter[FaultKind] = Counter()
+        self._cluster = cluster
+        self._rng = rng
         self._paused: set[str] = set()
+        self._seen_pids: set[int] = set()
+        self._seen_segments: set[str] = set()
 
-    async def ready(self) -> set[str]:
-        """The processes that are up and running, as the coordinator knows them."""
+    async def running_processes(self) -> set[str]:
+        """The coordinator and the workers that it counts as ready, less any that is paused or has exited."""
         try:
             status = await asyncio.to_thread(fetch_status, self._cluster.config)
         except UnavailableError:
             return set()
-        names = {"coordinator", *ready_workers(status)}
-        return {name for name in names - self._paused if not self._cluster.children[name].exit_error()}
+        names = {"coordinator", *ready_workers(status)} - self._paused
+        return {name for name in names if not self._cluster.children[name].exit_error()}
 
-    async def strike(self, tasks: asyncio.TaskGroup) -> bool:
-        """One of the kinds that have been tried least. False if none has a victim. Faults may overlap."""
-        ready, least = sorted(await self.ready()), min(self.counts[kind] for kind in KINDS)
-        choices = [
-            (kind, name)
-            for kind in KINDS
-            for name in ready
-            if self.counts[kind] <= least + 1
-            and name.startswith(kind.split()[1])
-            and (kind.startswith("pause") or name not in SURVIVORS)
-        ]
+    async def inject(self, tasks: asyncio.TaskGroup) -> bool:
+        """Inject one of the kinds that have been tried least. False if none has a victim. Faults may overlap."""
+        choices = self._choices(await self.running_processes())
         if not choices:
             return False
         kind, name = self._rng.choice(choices)
         self.counts[kind] += 1
-        pids = self.note(name)
-        if kind.startswith("pause"):
+        pids = self.track(name)
+        if kind.action == "pause":
             self._paused.add(name)
             tasks.create_task(self._pause(name, pids))
+        elif kind.action == "kill":
+            self._cluster.children[name].signal(signal.SIGKILL)
         else:
-            self._cluster.children[name].signal(signal.SIGKILL if kind.startswith("kill") else signal.SIGTERM)
+            self._cluster.children[name].signal(signal.SIGTERM)
         return True
 
-    def note(self, name: str) -> list[int]:
-        """Its process ids, which are kept to see what they leave behind."""
-        self.pids.update(pids := process_stats.process_tree(cast(ChildProcess, self._cluster.children[name]).pid))
-        self.segment_names.update(*map(process_stats.named_segments, pids))
+    def track(self, name: str) -> list[int]:
+        """Returns the ids of a process and its descendants, and remembers them for `segments_left`."""
+        child = cast(ChildProcess, self._cluster.children[name])  # chaos does not run on Ray
+        pids = process_stats.process_tree(child.pid)
+        self._seen_pids.update(pids)
+        for pid in pids:
+            self._seen_segments.update(process_stats.named_segments(pid))
         return pids
 
+    def segments_left(self) -> int:
+        """How many shared-memory segments of the tracked processes still exist."""
+        return process_stats.segments_left(self._seen_pids, self._seen_segments)
+
+    def _choices(self, running: set[str]) -> list[tuple[FaultKind, str]]:
+        fewest = min(self.counts[kind] for kind in KINDS)
+        choices = []
+        for kind in KINDS:
+            if self.counts[kind] <= fewest + 1:
+                choices += [(kind, name) for name in sorted(running) if kind.applies_to(name)]
+        return choices
+
     async def _pause(self, name: str, pids: list[int]) -> None:
-        """Half are over before anyone gives it up."""
+        """About half of the pauses end before the stall timeout, at which peers give the process up."""
         try:
             with paused(pids):
                 await asyncio.sleep(self._cluster.config.transfer.stall_timeout * self._rng.uniform(0.1, 2.0))
@@ -79,9 +112,14 @@ class FaultInjector:
 @contextlib.contextmanager
 def paused(pids: list[int]) -> Iterator[None]:
     """A shell resumes them when its input closes. So they cannot stay frozen, even if this process is killed."""
-    command = ["sh", "-c", 'read -r _; kill -CONT "$@"', "sh", *map(str, pids)]
-    nowhere = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True):
+    resumer = subprocess.Popen(
+        ["sh", "-c", 'read -r _; kill -CONT "$@"', "sh", *map(str, pids)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    with resumer:
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGSTOP)

@@ -1,0 +1,49 @@
+"""The launcher's end of one real process."""
+
+import contextlib
+import json
+import signal
+
+import psutil
+import pytest
+from support.local import free_address
+from support.waiting import eventually
+
+from disagg.config.loading import Loaded
+from disagg.config.schema import Config
+from disagg.errors import ConfigError, UnavailableError
+from disagg.launch.child import ChildProcess
+from disagg.net.status import fetch_status
+
+
+def child_of(name, **sections):
+    return contextlib.closing(ChildProcess(name, Loaded(config=Config(**sections))))
+
+
+def test_a_child_gets_its_token_but_not_on_its_command_line_or_in_its_environment():
+    sections = {"coordinator": {"address": free_address()}, "security": {"token": "sesame-5e5a3e"}}
+
+    def answers():
+        with contextlib.suppress(UnavailableError):
+            return fetch_status(Config(**sections)) is not None
+
+    with child_of("coordinator", **sections) as child:
+        eventually(answers, 120)
+        with pytest.raises(UnavailableError, match=r"wants its security\.token"):
+            fetch_status(Config(coordinator=sections["coordinator"]))
+        process = psutil.Process(child.pid)
+        assert "sesame" not in json.dumps([process.cmdline(), process.environ()])
+        assert child.exit_error() is None
+        child.signal(signal.SIGKILL)
+        assert str(eventually(child.exit_error)) == "coordinator was killed by signal 9."
+
+
+def test_a_fatal_error_comes_back_typed_and_whole_however_long(capfd):
+    path = "/nowhere/" + "x" * 2**20  # more than a socket's buffer holds
+    tls = {"certificate": path, "key": path}
+    with child_of("coordinator", coordinator={"address": free_address()}, security={"tls": tls}) as child:
+        error = eventually(child.exit_error, 120)
+        assert str(child.exit_error()) == str(error)
+    assert isinstance(error, ConfigError)
+    assert path in str(error)
+    assert "nowhere" not in "".join(capfd.readouterr())
