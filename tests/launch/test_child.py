@@ -4,9 +4,11 @@ import contextlib
 import json
 import signal
 
+import httpx
 import psutil
 import pytest
 from support.local import free_address
+from support.tokenizer_kinds import write_tokenizer
 from support.waiting import eventually
 
 from disagg.config.loading import Loaded
@@ -47,3 +49,26 @@ def test_a_fatal_error_comes_back_typed_and_whole_however_long(capfd):
     assert isinstance(error, ConfigError)
     assert path in str(error)
     assert "nowhere" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize("has_code", [True, False])
+def test_the_gateway_runs_chat_templates_and_loads_torch_only_for_a_tokenizers_own_code(llama, tmp_path, has_code):
+    template = "{{ raise_exception('no ' + messages[0].content) }}"
+    write_tokenizer("python" if has_code else "byte_level", tmp_path, chat_template=template)
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    if has_code:
+        code = tmp_path / "python_tokenizers.py"
+        code.write_text(code.read_text() + "\nimport torch\n")
+    address = free_address()
+    model = {"name": str(tmp_path), "trust_remote_code": has_code}
+
+    def chat():
+        assert gateway.exit_error() is None
+        body = {"messages": [{"role": "user", "content": "thanks"}]}
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.post(f"http://{address}/v1/chat/completions", json=body, trust_env=False).json()
+
+    sections = {"gateway": {"address": address}, "coordinator": {"address": free_address()}}
+    with child_of("gateway", model=model, **sections) as gateway:
+        assert "refuses this request: no thanks" in eventually(chat, 120)["error"]["message"]
+        assert any("libtorch" in file.path for file in psutil.Process(gateway.pid).memory_maps()) == has_code
