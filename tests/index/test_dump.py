@@ -18,16 +18,16 @@ from disagg.index.sockets import Endpoints
 @contextlib.asynccontextmanager
 async def serving(folder, blocks):
     """On the caller's own loop and with no socket, so that the order of things is fixed and no reader falls behind."""
-    fleet = EngineRegistry(Recovery(Config().index))
-    fleet.register(("m", "default"), B, 1, {0: Endpoints(f"ipc://{folder}/silent")})
-    replica = fleet.pools["m", "default"].subscriptions[1, 0].mirrors[0]
+    engines = EngineRegistry(Recovery(Config().index))
+    engines.register(("m", "default"), B, 1, {0: Endpoints(f"ipc://{folder}/silent")})
+    mirror = engines.models["m", "default"].subscriptions[1, 0].mirrors[0]
     for start in range(1, blocks, 1000):
         hashes = list(range(start, start + 1000))
-        replica.apply(Stored(hashes, None, hashes))
-    transport = httpx.ASGITransport(Indexer(Config(), fleet).app)
+        mirror.apply(Stored(hashes, None, hashes))
+    transport = httpx.ASGITransport(Indexer(Config(), engines).app)
     async with httpx.AsyncClient(transport=transport, base_url="http://indexer") as http:
-        with contextlib.closing(fleet):
-            yield http, replica
+        with contextlib.closing(engines):
+            yield http, mirror
 
 
 def blocks_in(dump):
@@ -55,11 +55,11 @@ def test_queries_are_answered_all_through_a_dump_of_500000_blocks(tmp_path):
 
 def test_a_dump_shows_a_rank_at_one_moment_whatever_happens_meanwhile(tmp_path):
     async def race():
-        async with serving(tmp_path, 20_000) as (http, replica):
+        async with serving(tmp_path, 20_000) as (http, mirror):
             dumping = asyncio.create_task(http.get("/dump"))
             for _ in range(20):
                 await asyncio.sleep(0)
-            replica.apply(Removed(list(range(1, 20_001))))
+            mirror.apply(Removed(list(range(1, 20_001))))
             await http.post("/unregister", json={"model_name": "m", "instance_id": 1})
             assert not dumping.done()
             return await dumping

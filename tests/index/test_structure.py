@@ -24,8 +24,8 @@ def ignore(*_):
     pass
 
 
-def hear(replica, *events):
-    replica.hear(decode_batch(msgspec.msgpack.encode([0, events])).events)
+def hear(mirror, *events):
+    mirror.apply_events(decode_batch(msgspec.msgpack.encode([0, events])).events)
 
 
 def hits(index, prompt, tier_count=1, salt=None):
@@ -33,13 +33,13 @@ def hits(index, prompt, tier_count=1, salt=None):
     return {bit: length for length, ranks in lookup.usable(tier_count) for bit in (1, 2, 4) if bit & ranks}
 
 
-def reload(replica):
-    pieces = [dumps.RankChanges(0, 0, changes) for changes in replica.blocks.dump()]
+def reload(mirror):
+    pieces = [dumps.RankChanges(0, 0, changes) for changes in mirror.blocks.dump()]
     recovered = dumps.decode_recovery(b'{"TreeDump":%b}' % b"".join(dumps.encode_dump(pieces, last_event_id=0)))
     assert not recovered.problems
-    replica.restart()
+    mirror.restart()
     for change in recovered.changes:
-        replica.apply(change)
+        mirror.apply(change)
 
 
 class Model:
@@ -91,7 +91,7 @@ class Model:
 @pytest.mark.parametrize("seed", range(8))
 def test_it_agrees_with_counts_of_prefixes_through_any_number_of_dumps(seed, monkeypatch):
     monkeypatch.setattr(main_group, "REMEMBERED", 2)
-    monkeypatch.setattr(snapshot, "PIECE", 5)
+    monkeypatch.setattr(snapshot, "BLOCKS_PER_STEP", 5)
     chance = random.Random(seed)
     index = PrefixIndex(B)
     ranks = [(CacheMirror(index, ignore), Model(chance, is_hybrid)) for is_hybrid in (False, False, True)]
@@ -100,28 +100,28 @@ def test_it_agrees_with_counts_of_prefixes_through_any_number_of_dumps(seed, mon
         return tuple(chance.choices((0, 1), k=chance.randint(2, 5)))
 
     for _ in range(1500):
-        replica, model = chance.choice(ranks)
-        hear(replica, *model.step(any_prefix()))
+        mirror, model = chance.choice(ranks)
+        hear(mirror, *model.step(any_prefix()))
         if chance.random() < 0.03:
-            reload(replica)
+            reload(mirror)
         prefix = any_prefix()
         for count in (1, 2):
-            expected = {replica.blocks.bit: model.hit(prefix, MEDIA[:count]) for replica, model in ranks}
+            expected = {mirror.blocks.bit: model.hit(prefix, MEDIA[:count]) for mirror, model in ranks}
             found = hits(index, prefix[1:], count, "1" if prefix[0] else None)
             assert found == {bit: length for bit, length in expected.items() if length}
-    for replica, _ in ranks:
-        replica.close()
+    for mirror, _ in ranks:
+        mirror.close()
     assert not any(index.holders)
 
 
 def test_what_is_kept_of_removed_blocks_stays_bounded(monkeypatch):
     monkeypatch.setattr(main_group, "REMEMBERED", 8)
-    held = main_group.MainGroup([{} for _ in range(main_group.SPARE)], 1)
+    held = main_group.MainGroup([{} for _ in range(main_group.KEYS_ONLY)], 1)
     held.track_hashes()
     for block in range(2, 2000):
         held.store(0, Stored([block], None, [block], salt=5))
         held.remove(0, [block])
-    keys = [(main_group.STEP + block) & main_group.KEY_MASK for block in range(2, 2000)]
+    keys = [(main_group.KEY_MULTIPLIER + block) & main_group.KEY_MASK for block in range(2, 2000)]
     assert 0 < len(held.salts) == sum(len(held.hashes_of(key)) for key in keys) <= 16
     assert len(held.log) <= 50 * main_group.LOG_WIDTH
 
@@ -129,10 +129,10 @@ def test_what_is_kept_of_removed_blocks_stays_bounded(monkeypatch):
 def test_an_offloader_that_announces_no_evictions_loses_its_oldest_blocks(monkeypatch):
     monkeypatch.setattr(tiers, "MAX_OFFLOADED", 4)
     index = PrefixIndex(B)
-    replica = CacheMirror(index, ignore)
-    hear(replica, *(stored([block], medium=medium) for block in range(1, 11) for medium in MEDIA))
-    assert len(replica.blocks) == 10 + 4
-    hear(replica, removed(*range(1, 11)))
+    mirror = CacheMirror(index, ignore)
+    hear(mirror, *(stored([block], medium=medium) for block in range(1, 11) for medium in MEDIA))
+    assert len(mirror.blocks) == 10 + 4
+    hear(mirror, removed(*range(1, 11)))
     assert [block for block in range(1, 11) if hits(index, [block], 2)] == [7, 8, 9, 10]
 
 
@@ -155,11 +155,11 @@ def test_a_batch_with_bytes_changed_is_heard_or_malformed_and_leaves_nothing_beh
     ]
     sound = msgspec.msgpack.encode([0, events, 0])
     index = PrefixIndex(B)
-    replica = CacheMirror(index, ignore)
+    mirror = CacheMirror(index, ignore)
     with contextlib.suppress(MalformedError):
-        replica.hear(decode_batch(sound[:place] + noise + sound[place + len(noise) :]).events)
-    count = len(replica.blocks)
-    reload(replica)
-    assert len(replica.blocks) == count
-    replica.close()
+        mirror.apply_events(decode_batch(sound[:place] + noise + sound[place + len(noise) :]).events)
+    count = len(mirror.blocks)
+    reload(mirror)
+    assert len(mirror.blocks) == count
+    mirror.close()
     assert not any(index.holders)

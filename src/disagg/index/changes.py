@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from disagg.contract.reachable import HitRule
-from disagg.index.tokens import WORD
+from disagg.index.tokens import UINT64_MASK
 
 TIERS = ("device", "host_pinned", "disk", "external")
 DEVICE, HOST, DISK, EXTERNAL = range(len(TIERS))
@@ -17,7 +17,7 @@ class Stored(NamedTuple):
     contents: list[int]  # one for each hash; none if the event had no tokens, or they do not line up
     tier: int = DEVICE
     group: int | None = None  # None for the main group
-    reach: HitRule | None = None  # of another
+    hit_rule: HitRule | None = None  # of another
     bigram: bool = False
     salt: int = 0  # the hash of the salt that is in `contents`
     copies: int = 1  # of each block. With none, it only says which prefix each hash stands for
@@ -39,6 +39,6 @@ class Cleared(NamedTuple):
 Change = Stored | Removed | Cleared
 
 
-def part_of(chunk: int, from_end: int) -> int:
+def block_of_chunk(chunk: int, from_end: int) -> int:
     """An offloaded chunk has one hash for several blocks. Its last block takes that, and each other one of these."""
-    return (chunk + from_end * _PART_STRIDE) & WORD
+    return (chunk + from_end * _PART_STRIDE) & UINT64_MASK

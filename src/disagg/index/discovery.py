@@ -41,8 +41,8 @@ class EngineEntry(EngineConfig):
 class Discovery:
     """A source that cannot be read keeps the engines that it last gave."""
 
-    def __init__(self, config: IndexConfig, fleet: EngineRegistry, secret: str | None) -> None:
-        self._config, self._fleet, self._secret = config, fleet, secret
+    def __init__(self, config: IndexConfig, engines: EngineRegistry, secret: str | None) -> None:
+        self._config, self._engines, self._secret = config, engines, secret
         self._defaults = config.model_dump(include=set(EngineConfig.model_fields))
         self._text, self._listed = b"", list[EngineEntry]()
         self._resolved: list[EngineEntry] = []
@@ -69,13 +69,13 @@ class Discovery:
         for engine in self._followed - wanted.keys():
             self._followed.remove(engine)
             try:
-                self._fleet.unregister(engine.model_name, engine.routing_group, engine.instance)
+                self._engines.unregister(engine.model_name, engine.routing_group, engine.instance)
             except UnknownError:
                 log.info("%s had been unregistered already", engine.host)
         for engine in (engine for engine in wanted if engine not in self._followed):
             name, secret = (engine.model_name, engine.routing_group), self._secret if engine.guarded else None
             try:
-                self._fleet.register(name, engine.block_size, engine.instance, engine.ranks(secret))
+                self._engines.register(name, engine.block_size, engine.instance, engine.ranks(secret))
                 self._followed.add(engine)
             except DisaggError as error:
                 problems.add(f"the engine at {engine.host!r} is not followed: {error}")

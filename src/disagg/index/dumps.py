@@ -14,7 +14,7 @@ from disagg.contract.reachable import HitRule
 from disagg.index.changes import DEVICE, EXTERNAL, MAX_GROUPS, TIERS, Change, Cleared, Removed, Stored
 from disagg.index.events import DECODING_ERRORS, MalformedError, unsigned
 from disagg.index.main_group import KEY_MASK
-from disagg.index.tokens import WORD
+from disagg.index.tokens import UINT64_MASK
 
 Json = dict[str, Any]
 
@@ -47,7 +47,7 @@ class _Event(msgspec.Struct):
     event: _Inner
     storage_tier: str = TIERS[DEVICE]
     group: Annotated[int, msgspec.Meta(ge=0, lt=MAX_GROUPS)] | None = None
-    reach: HitRule | None = None
+    hit_rule: HitRule | None = msgspec.field(default=None, name="reach")
     bigram: bool = False
     salt_hash: int = 0
     copies: Annotated[int, msgspec.Meta(ge=0)] = 1
@@ -117,7 +117,7 @@ def encode_history(changes: Iterable[tuple[int, Change]]) -> Json:
     lists: dict[str, list[Json]] = {"events": []}
     for number, change in changes:
         event = _encode(0, 0, number, change)
-        if _is_dynamos(change):
+        if _fits_dynamo(change):
             lists["events"].append(event)
         else:
             lists.setdefault("group_events", []).append(event | {"before": len(lists["events"])})
@@ -134,7 +134,7 @@ def encode_dump(pieces: Iterable[RankChanges], **fields: int) -> Iterator[bytes]
         events: list[Json] = []
         group_events: list[Json] = []
         for change in changes:
-            (events if _is_dynamos(change) else group_events).append(_encode(worker, rank, next(numbers), change))
+            (events if _fits_dynamo(change) else group_events).append(_encode(worker, rank, next(numbers), change))
         if group_events:
             later.append(_items(group_events))
         if events:
@@ -153,7 +153,7 @@ def _items(events: list[Json]) -> bytes:
     return msgspec.json.encode(events)[1:-1]
 
 
-def _is_dynamos(change: Change) -> bool:
+def _fits_dynamo(change: Change) -> bool:
     if isinstance(change, Stored):
         return change.group is None and bool(change.contents) and change.parent_key is None
     return isinstance(change, Cleared) or change.group is None
@@ -170,8 +170,8 @@ def _encode(worker: int, rank: int, number: int, change: Change) -> Json:
         event["group"] = change.group
     if not isinstance(change, Stored):
         return event
-    if change.reach:
-        event["reach"] = change.reach
+    if change.hit_rule:
+        event["reach"] = change.hit_rule
     if change.bigram:
         event["bigram"] = True
     if change.salt:
@@ -203,24 +203,24 @@ def _decode(event: _Event, *, needs_tokens: bool) -> Change | None:
     if data.stored is None:
         return None
     hashes = unsigned([block.block_hash for block in data.stored.blocks])
-    contents = [block.tokens_hash & WORD for block in data.stored.blocks if block.tokens_hash is not None]
+    contents = [block.tokens_hash & UINT64_MASK for block in data.stored.blocks if block.tokens_hash is not None]
     if len(contents) < len(hashes) and (contents or needs_tokens):
         raise MalformedError("a stored block lacks its tokens_hash")
-    reach = event.reach
-    if event.group is not None and not (reach and reach.block_size > 0 and (reach.window or 2) >= 2):
+    hit_rule = event.hit_rule
+    if event.group is not None and not (hit_rule and hit_rule.block_size > 0 and (hit_rule.window or 2) >= 2):
         raise MalformedError("a stored event lacks its group's geometry")
     if event.group is None and not event.copies:
         raise MalformedError("a stored event has no copies")
-    parent = None if data.stored.parent_hash is None else data.stored.parent_hash & WORD
+    parent = None if data.stored.parent_hash is None else data.stored.parent_hash & UINT64_MASK
     return Stored(
         hashes,
         parent,
         contents,
         tier,
         event.group,
-        reach,
+        hit_rule,
         bigram=event.bigram,
-        salt=event.salt_hash & WORD,
+        salt=event.salt_hash & UINT64_MASK,
         copies=event.copies,
         parent_key=event.parent_key,
     )

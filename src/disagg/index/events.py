@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from disagg.errors import DisaggError
-from disagg.index.tokens import WORD
+from disagg.index.tokens import UINT64_MASK
 
 END_OF_REPLAY = b"\xff" * 8
 Hash = int | bytes
@@ -117,7 +117,7 @@ def decode_batch(payload: bytes) -> Batch:
 
 
 def unsigned(hashes: Sequence[Hash]) -> list[int]:
-    return [value & WORD if isinstance(value, int) else int.from_bytes(value[-8:]) for value in hashes]
+    return [value & UINT64_MASK if isinstance(value, int) else int.from_bytes(value[-8:]) for value in hashes]
 
 
 def read_frames(frames: Sequence[bytes], *, replayed: bool = False) -> tuple[int, bytes] | None:

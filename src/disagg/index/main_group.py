@@ -1,6 +1,6 @@
 """One rank's main group: which prefix each engine hash stands for, and which tiers hold it.
 
-Theory of operation. A block's *key* chains its content hash onto its parent's key, so it stands for a whole prefix, and
+Theory of operation. A block's *key* main its content hash onto its parent's key, so it stands for a whole prefix, and
 the index is one flat dict for each tier, from key to the ranks that hold it, as bits of an int.
 
 Only the device's events say all that sets a block apart. An offload event may lack the salt, the images, the parent or
@@ -17,25 +17,25 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
-from disagg.index.changes import DEVICE, TIERS, Stored, part_of
+from disagg.index.changes import DEVICE, TIERS, Stored, block_of_chunk
 from disagg.index.tiers import Tier
 
-ROOT = 1  # the key of the empty prefix
-STEP = 0x9E3779B97F4A7C15  # a key is its parent's * STEP + its content hash
+ROOT_KEY = 1  # the key of the empty prefix
+KEY_MULTIPLIER = 0x9E3779B97F4A7C15  # a key is its parent's * KEY_MULTIPLIER + its content hash
 KEY_MASK = 2**60 - 1  # Python keeps 60 bits in less memory than 64
-SPARE = len(TIERS)  # a tier that no query sees, for the keys of a rank that has no main group
+KEYS_ONLY = len(TIERS)  # a tier that no query sees, for the keys of a rank that has no main group
 LOG_WIDTH = 4  # a block's hash, its parent's (its own, if it has none), its content hash and its key
 REMEMBERED = 1024  # removed blocks, at least; a large rank remembers a sixteenth of its size
 
 
 class MainGroup:
     def __init__(self, holders: Sequence[dict[int, int]], bit: int) -> None:
-        self.tiers = [Tier() for _ in range(SPARE + 1)]  # with each block its key, or None
+        self.tiers = [Tier() for _ in range(KEYS_ONLY + 1)]  # with each block its key, or None
         self.salts: dict[int, int] = {}  # by engine hash, since vLLM names a salt only on a prompt's first block
         self.log = array("Q")  # a row for each key that was worked out. Rows of removed blocks linger
         self._bit = bit
         self._holders = [*holders, {}]
-        self._twins: list[dict[int, int]] = [{} for _ in self.tiers]  # by key, how many further hashes have it
+        self._duplicates: list[dict[int, int]] = [{} for _ in self.tiers]  # by key, how many further hashes have it
         self._removed: dict[int, int] = {}  # keys by engine hash, as is the next
         self._removed_earlier: dict[int, int] = {}
         self._hashes: dict[int, tuple[int, ...]] | None = None  # by key
@@ -53,7 +53,7 @@ class MainGroup:
         """In that tier. False if it has tokens, and yet some of its blocks are left with no key."""
         tier = self.tiers[number]
         parent_key = self._parent_key(change)
-        is_authoritative = number in (DEVICE, SPARE) and parent_key is not None and bool(change.contents)
+        is_authoritative = number in (DEVICE, KEYS_ONLY) and parent_key is not None and bool(change.contents)
         if not is_authoritative and self._is_contradicted(change, parent_key):
             change = change._replace(contents=[])
         keys = self._keys_for(change, parent_key, tier.blocks.get if is_authoritative else self._key_of)
@@ -69,7 +69,7 @@ class MainGroup:
                 tier.blocks[block] = key
                 self._enter(number, key)
         self._list_hashes(blocks)
-        if number not in (DEVICE, SPARE):
+        if number not in (DEVICE, KEYS_ONLY):
             self.evict(number, tier.overflow())
         self._tidy_log()
         return not change.contents or None not in keys
@@ -78,7 +78,7 @@ class MainGroup:
         """One copy of each."""
         tier = self.tiers[number]
         if number != DEVICE:
-            hashes = [part for chunk in hashes for part in _parts_in(tier, chunk)]
+            hashes = [part for chunk in hashes for part in _blocks_of_chunk(tier, chunk)]
         self._age_removed()
         for block in hashes:
             if not tier.drop_extra(block):
@@ -113,14 +113,14 @@ class MainGroup:
     def _parent_key(self, change: Stored) -> int | None:
         if change.parent_key is not None:
             return change.parent_key
-        return ROOT if change.parent is None else self._key_of(change.parent)
+        return ROOT_KEY if change.parent is None else self._key_of(change.parent)
 
     def _is_contradicted(self, change: Stored, key: int | None) -> bool:
         """Whether its contents, chained onto `key`, miss a key that is known. Then they leave something out."""
         if key is None:
             return False
         for block, content in zip(change.hashes, change.contents, strict=False):
-            key = (key * STEP + content) & KEY_MASK
+            key = (key * KEY_MULTIPLIER + content) & KEY_MASK
             if self._key_of(block) not in (None, key):
                 return True
         return False
@@ -137,7 +137,7 @@ class MainGroup:
             if known_key is not None:
                 key = known_key
             elif key is not None:
-                key = (key * STEP + content) & KEY_MASK
+                key = (key * KEY_MULTIPLIER + content) & KEY_MASK
                 rows += (block, parent, content, key)
                 if change.salt:
                     self.salts[block] = change.salt
@@ -171,7 +171,7 @@ class MainGroup:
         if ranks is None:
             holders[key] = self._bit  # which all such blocks share, where `|` would make an int for each
         elif ranks & self._bit:
-            self._twins[number][key] = self._twins[number].get(key, 0) + 1
+            self._duplicates[number][key] = self._duplicates[number].get(key, 0) + 1
         else:
             holders[key] = ranks | self._bit
 
@@ -179,10 +179,10 @@ class MainGroup:
         if key is None:
             return
         holders = self._holders[number]
-        twins = self._twins[number].pop(key, 0)
-        if twins > 1:
-            self._twins[number][key] = twins - 1
-        if twins:
+        duplicates = self._duplicates[number].pop(key, 0)
+        if duplicates > 1:
+            self._duplicates[number][key] = duplicates - 1
+        if duplicates:
             return
         if holders[key] == self._bit:
             del holders[key]
@@ -230,8 +230,8 @@ class MainGroup:
         self.log = array("Q", rows[kept].tobytes())
 
 
-def _parts_in(tier: Tier, chunk: int) -> list[int]:
+def _blocks_of_chunk(tier: Tier, chunk: int) -> list[int]:
     parts = [chunk]
-    while part_of(chunk, len(parts)) in tier.blocks:
-        parts.append(part_of(chunk, len(parts)))
+    while block_of_chunk(chunk, len(parts)) in tier.blocks:
+        parts.append(block_of_chunk(chunk, len(parts)))
     return parts

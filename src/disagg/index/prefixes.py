@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from disagg.index import tokens
 from disagg.index.changes import TIERS, Change, Cleared, Stored
-from disagg.index.main_group import KEY_MASK, ROOT, STEP
+from disagg.index.main_group import KEY_MASK, KEY_MULTIPLIER, ROOT_KEY
 from disagg.index.rank_blocks import RankBlocks
 
 
@@ -26,7 +26,9 @@ class PrefixIndex:
         self.block_size = block_size
         self.holders: list[dict[int, int]] = [{} for _ in TIERS]
         self.ranks: dict[int, RankBlocks] = {}  # by bit
-        self.hybrid = self.mainless = 0  # the ranks that have other groups, and those that have only such
+        self.hybrid_ranks = self.ranks_without_main = (
+            0  # the ranks that have other groups, and those that have only such
+        )
         self._taken, self._has_bigrams = 0, False
 
     def add(self, bit: int | None = None) -> RankBlocks:
@@ -36,15 +38,15 @@ class PrefixIndex:
 
     def remove(self, rank: RankBlocks) -> None:
         self.ranks.pop(rank.bit).apply(Cleared())
-        self._taken, self.hybrid, self.mainless = (
-            mask & ~rank.bit for mask in (self._taken, self.hybrid, self.mainless)
+        self._taken, self.hybrid_ranks, self.ranks_without_main = (
+            mask & ~rank.bit for mask in (self._taken, self.hybrid_ranks, self.ranks_without_main)
         )
 
     def apply(self, rank: RankBlocks, change: Change) -> bool:
         is_placed = rank.apply(change)
         if rank.groups:
-            self.hybrid |= rank.bit
-            self.mainless = self.mainless & ~rank.bit | rank.bit * (not rank.has_main)
+            self.hybrid_ranks |= rank.bit
+            self.ranks_without_main = self.ranks_without_main & ~rank.bit | rank.bit * (not rank.has_main)
         self._has_bigrams |= isinstance(change, Stored) and change.bigram
         return is_placed
 
@@ -87,18 +89,18 @@ class PrefixLookup:
     def usable(self, tiers: int = 1, most: int | None = None) -> list[Match]:
         """How far an engine could really skip. Of the ranks with several groups, only the best `most` count."""
         index, main = self._index, self.main(tiers)
-        if index.mainless:
+        if index.ranks_without_main:
             blocks = len(self._keys) + sum(1 for _ in self._rest)
-            main.insert(0, Match(blocks * index.block_size, index.mainless))
-        hybrids = ((length, bit) for length, ranks in reversed(main) for bit in bits_of(ranks & index.hybrid))
-        found = [Match(length, ranks & ~index.hybrid) for length, ranks in main]
+            main.insert(0, Match(blocks * index.block_size, index.ranks_without_main))
+        hybrids = ((length, bit) for length, ranks in reversed(main) for bit in bits_of(ranks & index.hybrid_ranks))
+        found = [Match(length, ranks & ~index.hybrid_ranks) for length, ranks in main]
         for length, bit in itertools.islice(hybrids, most):
             found.append(Match(index.ranks[bit].usable(self._keys, length // index.block_size, tiers), bit))
         return [match for match in found if match.tokens and match.ranks]
 
     def _chain(self, contents: Iterable[int]) -> Iterator[int]:
-        key = ROOT
+        key = ROOT_KEY
         for content in contents:
-            key = (key * STEP + content) & KEY_MASK
+            key = (key * KEY_MULTIPLIER + content) & KEY_MASK
             self._keys.append(key)
             yield key

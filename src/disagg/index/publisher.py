@@ -73,10 +73,12 @@ class Publisher:
         with self._lock:
             try:
                 events = decode_batch(payload).events
-                changes = self._mirror.hear(events)
-                if size := self._mirror.translator.misfit:  # vLLM raises the block size of a model that has state
+                changes = self._mirror.apply_events(events)
+                if (
+                    size := self._mirror.translator.oversized_block
+                ):  # vLLM raises the block size of a model that has state
                     self._mirror = CacheMirror(PrefixIndex(size), lambda *_: None)
-                    changes = self._mirror.hear(events)
+                    changes = self._mirror.apply_events(events)
             except MalformedError:
                 changes = []  # subscribers count it
             if not self._live.closed:

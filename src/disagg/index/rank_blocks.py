@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from disagg.contract.reachable import HitRule, alignment, longest_within
 from disagg.index.changes import DEVICE, Change, Removed, Stored
-from disagg.index.main_group import SPARE, MainGroup
+from disagg.index.main_group import KEYS_ONLY, MainGroup
 from disagg.index.snapshot import Snapshot
 from disagg.index.tiers import OtherGroup
 
@@ -31,14 +31,14 @@ class RankBlocks:
         self.groups: dict[int, OtherGroup] = {}
         self.has_main = False  # until it does, the other groups' tokens say which prefix each hash stands for
         self._size = block_size
-        self._chains = MainGroup(holders, bit)
+        self._main = MainGroup(holders, bit)
         self._is_bigram = False
 
     def __len__(self) -> int:
-        return sum(len(tier.blocks) for tier in self._chains.tiers[:SPARE])
+        return sum(len(tier.blocks) for tier in self._main.tiers[:KEYS_ONLY])
 
     def salt_of(self, block: int) -> int:
-        return self._chains.salts.get(block, 0)
+        return self._main.salts.get(block, 0)
 
     def apply(self, change: Change) -> bool:
         """False if its blocks follow one that is not known."""
@@ -47,57 +47,57 @@ class RankBlocks:
         if isinstance(change, Removed):
             self._remove(change)
         else:
-            self._chains.clear()
-            self.groups = {number: OtherGroup(group.reach) for number, group in self.groups.items()}
+            self._main.clear()
+            self.groups = {number: OtherGroup(group.hit_rule) for number, group in self.groups.items()}
         return True
 
     def usable(self, keys: Sequence[int], blocks: int, tiers: int) -> int:
         """How many of the tokens of these main blocks every other group can serve too, from the first `tiers`."""
         groups = list(self.groups.values())
-        reaches = [group.reach for group in groups]
+        hit_rules = [group.hit_rule for group in groups]
 
         def present(group: int, block: int) -> bool:
-            size = reaches[group].block_size
+            size = hit_rules[group].block_size
             end = (block + 1) * size
             main_blocks = math.ceil(end / self._size)
             steps_back = (main_blocks * self._size - end) // size
-            names = self._chains.hashes_of(keys[main_blocks - 1])
+            names = self._main.hashes_of(keys[main_blocks - 1])
             return any(groups[group].holds(name, steps_back, tiers) for name in names)
 
-        step = math.lcm(self._size, alignment(reaches))
-        return longest_within(reaches, blocks * self._size // step * step, step, present)
+        step = math.lcm(self._size, alignment(hit_rules))
+        return longest_within(hit_rules, blocks * self._size // step * step, step, present)
 
     def dump(self) -> Iterator[list[Stored]]:
         """Changes that rebuild it as it is now. Only a quick copy is made before it returns, and each list is quick."""
-        return Snapshot(self._chains, self.groups, has_main=self.has_main, is_bigram=self._is_bigram).pieces()
+        return Snapshot(self._main, self.groups, has_main=self.has_main, is_bigram=self._is_bigram).changes()
 
     def _store(self, change: Stored) -> bool:
         self._is_bigram |= change.bigram
-        if change.reach and change.group is not None:
-            self._store_in_group(change, change.group, change.reach)
+        if change.hit_rule and change.group is not None:
+            self._store_in_group(change, change.group, change.hit_rule)
             return True
         if change.tier == DEVICE and not self.has_main:
             self.has_main = True
-            self._chains.evict(SPARE, list(self._chains.tiers[SPARE].blocks))
-        return self._chains.store(change.tier, change)
+            self._main.evict(KEYS_ONLY, list(self._main.tiers[KEYS_ONLY].blocks))
+        return self._main.store(change.tier, change)
 
-    def _store_in_group(self, change: Stored, number: int, reach: HitRule) -> None:
+    def _store_in_group(self, change: Stored, number: int, hit_rule: HitRule) -> None:
         if not self.groups:
-            self._chains.track_hashes()
-        if number not in self.groups or self.groups[number].reach != reach:
-            self.groups[number] = OtherGroup(reach)
+            self._main.track_hashes()
+        if number not in self.groups or self.groups[number].hit_rule != hit_rule:
+            self.groups[number] = OtherGroup(hit_rule)
         if change.copies:
             self.groups[number].store(change)
         if change.contents and not self.has_main:
-            self._chains.store(SPARE, change._replace(copies=1))
+            self._main.store(KEYS_ONLY, change._replace(copies=1))
 
     def _remove(self, change: Removed) -> None:
         if change.group is None:
-            self._chains.remove(change.tier, change.hashes)
+            self._main.remove(change.tier, change.hashes)
             return
         if change.group in self.groups:
             self.groups[change.group].remove(change)
         if not self.has_main:
             groups = self.groups.values()
             gone = [block for block in change.hashes if not any(group.holds(block) for group in groups)]
-            self._chains.evict(SPARE, gone)
+            self._main.evict(KEYS_ONLY, gone)

@@ -38,12 +38,12 @@ class ModelIndex:
 
     def ranks(self) -> Iterator[tuple[int, int, CacheMirror]]:
         for (instance, _), subscription in self.subscriptions.items():
-            yield from ((instance, rank, replica) for rank, replica in subscription.mirrors.items())
+            yield from ((instance, rank, mirror) for rank, mirror in subscription.mirrors.items())
 
     def dump(self) -> Iterator[dumps.RankChanges]:
         """Each rank is given as it is when its turn comes, and one that has gone by then holds nothing."""
-        for instance, rank, replica in list(self.ranks()):
-            for changes in replica.blocks.dump():
+        for instance, rank, mirror in list(self.ranks()):
+            for changes in mirror.blocks.dump():
                 yield dumps.RankChanges(instance, rank, changes)
 
     def score(self, lookups: list[PrefixLookup]) -> Json:
@@ -75,23 +75,23 @@ class ModelIndex:
 
     def _label(self, bit: int) -> tuple[str, str]:
         if bit not in self._labels:
-            self._labels = {replica.blocks.bit: (str(instance), str(rank)) for instance, rank, replica in self.ranks()}
+            self._labels = {mirror.blocks.bit: (str(instance), str(rank)) for instance, rank, mirror in self.ranks()}
         return self._labels[bit]
 
 
 class EngineRegistry:
     def __init__(self, recovery: Recovery) -> None:
         self._recovery = recovery
-        self.pools: dict[Name, ModelIndex] = {}
+        self.models: dict[Name, ModelIndex] = {}
 
-    def pool(self, name: Name) -> ModelIndex:
-        if name not in self.pools:
+    def model(self, name: Name) -> ModelIndex:
+        if name not in self.models:
             raise UnknownError("no indexer for model={} routing_group={}".format(*name))
-        return self.pools[name]
+        return self.models[name]
 
     def register(self, name: Name, block_size: int, instance: int, ranks: Mapping[int, Endpoints]) -> None:
         """All of `ranks`, or none."""
-        pool = self.pools.get(name) or ModelIndex(PrefixIndex(block_size))
+        pool = self.models.get(name) or ModelIndex(PrefixIndex(block_size))
         for endpoints in ranks.values():
             endpoints.check()
         if block_size != pool.index.block_size:
@@ -110,27 +110,27 @@ class EngineRegistry:
                 undo.callback(added[instance, rank].close)
             undo.pop_all()
         pool.subscriptions |= added
-        self.pools[name] = pool
+        self.models[name] = pool
 
     def unregister(self, model: str, group: str | None, instance: int, rank: int | None = None) -> None:
         """From every routing group, unless one is named."""
         found = [
             (name, key)
-            for name, pool in self.pools.items()
+            for name, pool in self.models.items()
             for key in (pool.subscriptions if name[0] == model and group in (None, name[1]) else ())
             if key[0] == instance and rank in (None, key[1])
         ]
         if not found:
             raise UnknownError(f"instance {instance} not found")
         for name, key in found:
-            (pool := self.pools[name]).subscriptions.pop(key).close()
+            (pool := self.models[name]).subscriptions.pop(key).close()
             pool.forget_labels()
             if not pool.subscriptions:
-                del self.pools[name]
+                del self.models[name]
 
     def workers(self) -> list[Json]:
         found: dict[tuple[Name, int], Json] = {}
-        for (model, group), pool in self.pools.items():
+        for (model, group), pool in self.models.items():
             for (instance, rank), subscription in pool.subscriptions.items():
                 known = {"instance_id": instance, "source": "zmq", "status": "active", "model_name": model}
                 known |= {"routing_group": group, "block_size": pool.index.block_size, "endpoints": {}, "listeners": {}}
@@ -145,13 +145,13 @@ class EngineRegistry:
         """JSON, in parts that are each quick to make. The fleet may change between them."""
         yield b"{"
         separator = b""
-        for name, pool in list(self.pools.items()):
+        for name, pool in list(self.models.items()):
             yield separator + msgspec.json.encode(":".join(name)) + b":"
             yield from dumps.encode_dump(pool.dump(), block_size=pool.index.block_size)
             separator = b","
         yield b"}"
 
     def close(self) -> None:
-        while self.pools:
-            for subscription in self.pools.popitem()[1].subscriptions.values():
+        while self.models:
+            for subscription in self.models.popitem()[1].subscriptions.values():
                 subscription.close()

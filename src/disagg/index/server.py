@@ -74,7 +74,7 @@ class _Query(_Named, kw_only=True):
     @property
     def media(self) -> list[list[int]]:
         blocks = [block.mm_objects if block else [] for block in self.block_mm_infos or ()]
-        return [[item.mm_hash & tokens.WORD for item in items] for items in blocks]
+        return [[item.mm_hash & tokens.UINT64_MASK for item in items] for items in blocks]
 
 
 class _HashQuery(_Named, kw_only=True):
@@ -82,8 +82,8 @@ class _HashQuery(_Named, kw_only=True):
 
 
 class Indexer(Collector):
-    def __init__(self, config: Config, fleet: EngineRegistry) -> None:
-        self._config, self._fleet, self._registry = config, fleet, CollectorRegistry()
+    def __init__(self, config: Config, engines: EngineRegistry) -> None:
+        self._config, self._engines, self._registry = config, engines, CollectorRegistry()
         self._registry.register(self)
         buckets = [scale * 10.0**power for power in range(-5, 0) for scale in (1, 2.5, 5)]
         self._timer = Histogram(
@@ -101,7 +101,7 @@ class Indexer(Collector):
         ranks = GaugeMetricFamily("disagg_index_ranks", "Ranks followed", labels=[*labels, "status"])
         meaning = "Batches applied, and whatever went wrong"
         events = CounterMetricFamily("disagg_index_events", meaning, labels=[*labels, "instance", "rank", "kind"])
-        for name, pool in self._fleet.pools.items():
+        for name, pool in self._engines.models.items():
             blocks.add_metric(name, sum(map(len, pool.index.ranks.values())))
             for status, count in Counter(each.status[0] for each in pool.subscriptions.values()).items():
                 ranks.add_metric([*name, status], count)
@@ -116,33 +116,33 @@ class Indexer(Collector):
             raise ConfigError("to register a guarded worker, the indexer needs index.api_key")
         secret = self._config.security.secret if new.guarded else None
         ranks = {new.dp_rank or 0: Endpoints(new.endpoint, new.replay_endpoint, new.recover_endpoint, secret)}
-        self._fleet.register(new.name, new.block_size or self._config.index.block_size, new.instance_id, ranks)
+        self._engines.register(new.name, new.block_size or self._config.index.block_size, new.instance_id, ranks)
         return _json({"status": "ok"}, 201)
 
     def _unregister(self, body: bytes) -> Response:
         old = msgspec.json.decode(body, type=_Unregistration)
-        self._fleet.unregister(old.model_name, old.routing_group or old.tenant_id, old.instance_id, old.dp_rank)
+        self._engines.unregister(old.model_name, old.routing_group or old.tenant_id, old.instance_id, old.dp_rank)
         return _json({"status": "ok"})
 
     def _query(self, body: bytes) -> Response:
         with self._timer.time():
             query = msgspec.json.decode(body, type=_Query)
             packed = tokens.from_json(query.token_ids)
-            pool = self._fleet.pool(query.name)
+            pool = self._engines.model(query.name)
             salt = query.cache_salt or query.cache_namespace
             return _json(pool.score(pool.index.look_up(packed, query.lora_name, salt, query.media)))
 
     def _query_by_hash(self, body: bytes) -> Response:
         with self._timer.time():
-            pool = self._fleet.pool((query := msgspec.json.decode(body, type=_HashQuery)).name)
+            pool = self._engines.model((query := msgspec.json.decode(body, type=_HashQuery)).name)
             return _json(pool.score([PrefixLookup(pool.index, query.block_hashes)]))
 
     async def _workers(self, request: Request) -> Response:
         wanted = {key: value for key, value in request.query_params.items() if key in ("model_name", "routing_group")}
-        return _json([worker for worker in self._fleet.workers() if wanted.items() <= worker.items()])
+        return _json([worker for worker in self._engines.workers() if wanted.items() <= worker.items()])
 
     async def _dump(self, request: Request) -> Response:
-        return StreamingResponse(_giving_way(self._fleet.dump()), media_type="application/json")
+        return StreamingResponse(_giving_way(self._engines.dump()), media_type="application/json")
 
     async def _health(self, request: Request) -> Response:
         return Response()
@@ -184,13 +184,13 @@ def _answering(handle: Callable[[bytes], Response]) -> Callable[[Request], Await
 async def serve_indexer(config: Config) -> None:
     """Serve until cancelled."""
     spare_memory()
-    fleet = EngineRegistry(recovery := Recovery(config.index))
+    engines = EngineRegistry(recovery := Recovery(config.index))
     with bind(config.index.address, "index.address") as listener:
-        discovering = asyncio.create_task(Discovery(config.index, fleet, config.security.secret).run())
+        discovering = asyncio.create_task(Discovery(config.index, engines, config.security.secret).run())
         log.info("the indexer is serving on http://%s", join_address(*listener.getsockname()[:2]))
         try:
-            await web.serve(web.KeyGuard(Indexer(config, fleet).app, config.index.key), listener)
+            await web.serve(web.KeyGuard(Indexer(config, engines).app, config.index.key), listener)
         finally:
             discovering.cancel()
-            fleet.close()
+            engines.close()
             await recovery.close()

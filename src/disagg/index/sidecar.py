@@ -54,7 +54,7 @@ class Sidecar:
     def answer(self, ask: MatchRequest) -> MatchReply:
         lookups = [found for index in self._indexes.values() for found in index.look_up(ask.tokens, salt=ask.salt)]
         main: list[Match] = [match for lookup in lookups for match in lookup.main()]
-        is_hybrid = any(index.hybrid for index in self._indexes.values())
+        is_hybrid = any(index.hybrid_ranks for index in self._indexes.values())
         usable = [match for lookup in lookups for match in lookup.usable(most=REFINED)] if is_hybrid else main
         return MatchReply(ask.number, encode_ranks(main), encode_ranks(usable))
 

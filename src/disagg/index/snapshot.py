@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from disagg.index.changes import Stored
-from disagg.index.main_group import KEY_MASK, LOG_WIDTH, SPARE, STEP, MainGroup
+from disagg.index.main_group import KEY_MASK, KEY_MULTIPLIER, KEYS_ONLY, LOG_WIDTH, MainGroup
 from disagg.index.tiers import OtherGroup
 
-PIECE = 256  # blocks that are looked at for one list of changes
-_INVERSE_STEP = pow(STEP, -1, KEY_MASK + 1)
+BLOCKS_PER_STEP = 256  # blocks that are looked at for one list of changes
+_INVERSE_MULTIPLIER = pow(KEY_MULTIPLIER, -1, KEY_MASK + 1)
 # One of these replaces a block's key once it has been given. A block is rooted if all that come before it are held.
 _ROOTED = -1
 _DETACHED = -2
@@ -26,23 +26,23 @@ class _SharedFields(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, chains: MainGroup, groups: Mapping[int, OtherGroup], *, has_main: bool, is_bigram: bool) -> None:
-        self._tiers = {number: tier.copy() for number, tier in enumerate(chains.tiers) if tier.blocks}
-        self._columns = [chains.log[column::LOG_WIDTH] for column in range(LOG_WIDTH)]
-        self._salts = chains.salts.copy()
+    def __init__(self, main: MainGroup, groups: Mapping[int, OtherGroup], *, has_main: bool, is_bigram: bool) -> None:
+        self._tiers = {number: tier.copy() for number, tier in enumerate(main.tiers) if tier.blocks}
+        self._columns = [main.log[column::LOG_WIDTH] for column in range(LOG_WIDTH)]
+        self._salts = main.salts.copy()
         self._groups = {number: group.copy() for number, group in groups.items()}
         self._has_main = has_main
         self._is_bigram = is_bigram
 
-    def pieces(self) -> Iterator[list[Stored]]:
+    def changes(self) -> Iterator[list[Stored]]:
         """Each parent comes before its children. A piece may be empty."""
-        for rows in _in_pieces(self._parents_first()):
+        for rows in _in_steps(self._parents_first()):
             yield self._main_changes(row for row in rows if row)
-        yield from self._keyless_pieces()
+        yield from self._keyless_changes()
         if self._groups and self._has_main:
             yield [Stored([], None, [])]  # the device may have none of its blocks just now
         for number, group in self._groups.items():
-            yield from _group_pieces(number, group)
+            yield from _group_changes(number, group)
 
     def _key_of(self, block: int) -> int | None:
         for tier in self._tiers.values():
@@ -72,7 +72,7 @@ class Snapshot:
 
     def _mark_given(self, block: int, *, follows_rooted: bool) -> _SharedFields:
         copies = [(number, tier.copies_of(block)) for number, tier in self._tiers.items() if block in tier.blocks]
-        is_rooted = follows_rooted and copies[0][0] != SPARE
+        is_rooted = follows_rooted and copies[0][0] != KEYS_ONLY
         for number, _ in copies:
             self._tiers[number].blocks[block] = _ROOTED if is_rooted else _DETACHED
         return _SharedFields(tuple(copies), self._salts.get(block, 0), is_rooted)
@@ -84,7 +84,7 @@ class Snapshot:
             if last != (parent, run):
                 start = Stored([], None if parent == block else parent, [], bigram=self._is_bigram, salt=run.salt)
                 if not run.is_rooted:
-                    start = start._replace(parent_key=(key - content) * _INVERSE_STEP & KEY_MASK)
+                    start = start._replace(parent_key=(key - content) * _INVERSE_MULTIPLIER & KEY_MASK)
                 runs.append((start, run))
             runs[-1][0].hashes.append(block)
             runs[-1][0].contents.append(content)
@@ -92,34 +92,34 @@ class Snapshot:
         return [self._in_tier(change, tier, copies) for change, run in runs for tier, copies in run.copies]
 
     def _in_tier(self, change: Stored, tier: int, copies: int) -> Stored:
-        if tier != SPARE:
+        if tier != KEYS_ONLY:
             return change._replace(tier=tier, copies=copies)
         number, group = next(iter(self._groups.items()))
-        return change._replace(group=number, reach=group.reach, copies=0)
+        return change._replace(group=number, hit_rule=group.hit_rule, copies=0)
 
-    def _keyless_pieces(self) -> Iterator[list[Stored]]:
+    def _keyless_changes(self) -> Iterator[list[Stored]]:
         for number, tier in self._tiers.items():
-            if number == SPARE:
+            if number == KEYS_ONLY:
                 continue
-            for piece in _in_pieces(tier.blocks.items()):
-                left = [block for block, key in piece if key not in (_ROOTED, _DETACHED)]
+            for step in _in_steps(tier.blocks.items()):
+                left = [block for block, key in step if key not in (_ROOTED, _DETACHED)]
                 alike = itertools.groupby(left, tier.copies_of)
                 yield [Stored(list(blocks), None, [], number, copies=copies) for copies, blocks in alike]
 
 
-def _group_pieces(number: int, group: OtherGroup) -> Iterator[list[Stored]]:
-    yield [Stored([], None, [], group=number, reach=group.reach)]  # an empty group rules out hits too
+def _group_changes(number: int, group: OtherGroup) -> Iterator[list[Stored]]:
+    yield [Stored([], None, [], group=number, hit_rule=group.hit_rule)]  # an empty group rules out hits too
     for tier_number, tier in enumerate(group.tiers):
-        for piece in _in_pieces(tier.blocks.items()):
+        for step in _in_steps(tier.blocks.items()):
             changes: list[Stored] = []
-            for block, before in piece:
+            for block, before in step:
                 copies = tier.copies_of(block)
                 if not changes or changes[-1].hashes[-1] != before or changes[-1].copies != copies:
-                    changes.append(Stored([], before, [], tier_number, number, group.reach, copies=copies))
+                    changes.append(Stored([], before, [], tier_number, number, group.hit_rule, copies=copies))
                 changes[-1].hashes.append(block)
             yield changes
 
 
-def _in_pieces(items: Iterable[T]) -> Iterator[list[T]]:
+def _in_steps(items: Iterable[T]) -> Iterator[list[T]]:
     rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, PIECE)), [])
+    return iter(lambda: list(itertools.islice(rest, BLOCKS_PER_STEP)), [])

@@ -51,7 +51,7 @@ class Subscription:
     def __init__(
         self, index: PrefixIndex, endpoints: Endpoints, recovery: Recovery, *, rank: int = 0, bit: int | None = None
     ) -> None:
-        self.endpoints, self.counts, self.lost = endpoints, Counter[str](), ""  # the last is why it is degraded
+        self.endpoints, self.counts, self._degraded_by = endpoints, Counter[str](), ""  # the last is why it is degraded
         self._index, self._recovery, self._rank, self._is_one_rank = (
             index,
             recovery,
@@ -59,8 +59,8 @@ class Subscription:
             bool(bit or endpoints.recover),
         )
         self._can_recover = bool(endpoints.replay or endpoints.recover)
-        self._inbox, self._warned_at = EventQueue(endpoints), dict[str, float]()
-        self.mirrors = {rank: CacheMirror(index, self._note, bit)}
+        self._queue, self._warned_at = EventQueue(endpoints), dict[str, float]()
+        self.mirrors = {rank: CacheMirror(index, self._report, bit)}
         self._expected, self._in_doubt, self._has_connected = 0, False, False
         self._is_recovering = self._can_recover  # until it is known what the publisher already holds
         self._first_digest: int | None = None
@@ -71,13 +71,17 @@ class Subscription:
     @property
     def status(self) -> tuple[str, str]:
         """And what is wrong, if anything."""
-        for size in filter(None, (replica.translator.misfit for replica in self.mirrors.values())):
+        for size in filter(None, (mirror.translator.oversized_block for mirror in self.mirrors.values())):
             return "misconfigured", f"its blocks have {size} tokens, and the index's {self._index.block_size}"
-        return ("degraded", self.lost) if self.lost else ("recovering" if self._is_recovering else "active", "")
+        return (
+            ("degraded", self._degraded_by)
+            if self._degraded_by
+            else ("recovering" if self._is_recovering else "active", "")
+        )
 
     def close(self) -> None:
         self._task.cancel()
-        self._inbox.close()
+        self._queue.close()
         while self.mirrors:
             self.mirrors.popitem()[1].close()
 
@@ -86,24 +90,24 @@ class Subscription:
             try:
                 await self._step()
             except MalformedError as error:
-                self._note("malformed", str(error))
+                self._report("malformed", str(error))
             except Exception as error:
                 log.exception("following %r failed", self.endpoints.events)
                 self._degrade(repr(error))
             await self._give_way()
 
     async def _step(self) -> None:
-        if self._is_recovering and self._has_connected and self._inbox.is_empty:
+        if self._is_recovering and self._has_connected and self._queue.is_empty:
             return await self._catch_up()
         try:
             async with asyncio.timeout(None if self._retry_at == math.inf else self._retry_at - time.monotonic()):
-                await self._inbox.wait()
+                await self._queue.wait()
             is_due = time.monotonic() >= self._retry_at
         except TimeoutError:
             is_due = True
         if is_due:
             await self._resynchronise()
-        elif (frames := self._inbox.take()) is None:
+        elif (frames := self._queue.take()) is None:
             self._in_doubt, self._is_recovering, self._has_connected = self._expected > 0, self._can_recover, True
         elif batch := read_frames(frames):
             await self._on_live(*batch)
@@ -111,7 +115,7 @@ class Subscription:
 
     async def _catch_up(self) -> None:
         """An idle publisher says nothing of what it holds, so it is asked, unless a live batch comes first."""
-        fetching, waiting = asyncio.create_task(self._try_to_fetch(None)), asyncio.create_task(self._inbox.wait())
+        fetching, waiting = asyncio.create_task(self._try_to_fetch(None)), asyncio.create_task(self._queue.wait())
         try:
             await asyncio.wait([fetching, waiting], return_when=asyncio.FIRST_COMPLETED)
             if fetching.done():
@@ -125,8 +129,10 @@ class Subscription:
 
     async def _on_live(self, sequence: int, payload: bytes) -> None:
         begins_anew = not sequence and self._last_live >= 0 and xxh3_64_intdigest(payload) != self._first_digest
-        if sequence < self._expected and (self._in_doubt or begins_anew or (self.lost and sequence < self._last_live)):
-            self._note("restart", "it has restarted, so its blocks are dropped")
+        if sequence < self._expected and (
+            self._in_doubt or begins_anew or (self._degraded_by and sequence < self._last_live)
+        ):
+            self._report("restart", "it has restarted, so its blocks are dropped")
             self._forget()
         if sequence > self._expected or (self._in_doubt and self._can_recover):
             decode_batch(payload)  # or noise could move the sequence
@@ -211,7 +217,7 @@ class Subscription:
         download = fetched.download
         if download:
             for problem in download.problems:
-                self._note("malformed", f"a recovered event is left out: {problem}")
+                self._report("malformed", f"a recovered event is left out: {problem}")
             for change in download.changes:
                 self.mirrors[self._rank].apply(change)
                 await self._give_way()
@@ -226,26 +232,26 @@ class Subscription:
             self._first_digest = self._last_digest
         try:
             _, events, rank = decode_batch(payload)
-            replica = self._replica_for(rank)
+            mirror = self._mirror_for(rank)
         except MalformedError as error:
-            self._note("malformed", f"batch {sequence}: {error}")
+            self._report("malformed", f"batch {sequence}: {error}")
             self._schedule_dump()
             return
-        replica.hear(events)
+        mirror.apply_events(events)
         self.counts["batch"] += 1
-        if self.lost and (not sequence or any(isinstance(event, AllBlocksCleared) for event in events)):
-            self.lost = ""
+        if self._degraded_by and (not sequence or any(isinstance(event, AllBlocksCleared) for event in events)):
+            self._degraded_by = ""
             self._retry_at = math.inf
         if any(isinstance(event, Unreadable) for event in events):
             self._schedule_dump()
 
-    def _replica_for(self, rank: int | None) -> CacheMirror:
+    def _mirror_for(self, rank: int | None) -> CacheMirror:
         if rank is None or self._is_one_rank:
             rank = self._rank
         if rank not in self.mirrors:
             if rank >= MAX_RANKS:
                 raise MalformedError(f"its rank is {rank}, and the limit is {MAX_RANKS}")
-            self.mirrors[rank] = CacheMirror(self._index, self._note)
+            self.mirrors[rank] = CacheMirror(self._index, self._report)
         return self.mirrors[rank]
 
     def _schedule_dump(self) -> None:
@@ -254,19 +260,19 @@ class Subscription:
             self._retry_at = min(self._retry_at, time.monotonic() + self._recovery.config.resync_interval)
 
     def _forget(self) -> None:
-        for replica in self.mirrors.values():
-            replica.restart()
-        self._expected, self._last_live, self._in_doubt, self.lost, self._retry_at = 0, -1, False, "", math.inf
+        for mirror in self.mirrors.values():
+            mirror.restart()
+        self._expected, self._last_live, self._in_doubt, self._degraded_by, self._retry_at = 0, -1, False, "", math.inf
 
     def _degrade(self, why: str) -> None:
-        for replica in self.mirrors.values():
-            replica.apply(Cleared())
-        self.lost = why
-        self._note("degraded", why)
+        for mirror in self.mirrors.values():
+            mirror.apply(Cleared())
+        self._degraded_by = why
+        self._report("degraded", why)
         self._schedule_retry()
 
     def _schedule_retry(self) -> None:
-        can_retry = self.lost and self._can_recover
+        can_retry = self._degraded_by and self._can_recover
         self._retry_at = time.monotonic() + self._recovery.config.resync_interval if can_retry else math.inf
 
     async def _give_way(self) -> None:
@@ -274,7 +280,7 @@ class Subscription:
             await asyncio.sleep(0)
             self._yielded_at = time.monotonic()
 
-    def _note(self, kind: str, details: str) -> None:
+    def _report(self, kind: str, details: str) -> None:
         self.counts[kind] += 1
         if (now := time.monotonic()) >= self._warned_at.get(kind, -math.inf) + _WARN_SECONDS:
             self._warned_at[kind] = now

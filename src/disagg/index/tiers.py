@@ -48,7 +48,7 @@ class Tier:
 class OtherGroup:
     """A group other than the main one. With each block it keeps the hash of the one before."""
 
-    reach: HitRule
+    hit_rule: HitRule
     tiers: list[Tier] = field(default_factory=lambda: [Tier() for _ in TIERS])
 
     def holds(self, block: int | None, steps_back: int = 0, tiers: int = len(TIERS)) -> bool:
@@ -79,4 +79,4 @@ class OtherGroup:
                 tier.blocks.pop(block, None)
 
     def copy(self) -> "OtherGroup":
-        return OtherGroup(self.reach, [tier.copy() for tier in self.tiers])
+        return OtherGroup(self.hit_rule, [tier.copy() for tier in self.tiers])

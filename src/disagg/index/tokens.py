@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-WORD = 2**64 - 1
+UINT64_MASK = 2**64 - 1
 _DIGEST = re.compile("[0-9a-fA-F]{64}")
 _Ids = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
 
@@ -45,7 +45,7 @@ def salt_hash(salt: str | None) -> int:
 
 def seed_of(lora: str | None = None, salt: str | None = None) -> int:
     lora_hash = xxh3_64_intdigest(lora.encode()) if lora else 0
-    return (1337 + lora_hash + salt_hash(salt)) & WORD
+    return (1337 + lora_hash + salt_hash(salt)) & UINT64_MASK
 
 
 def media_hash(identifier: object) -> int:

@@ -5,7 +5,18 @@ from typing import Any
 
 from disagg.contract.reachable import HitRule
 from disagg.index import tokens
-from disagg.index.changes import DEVICE, DISK, EXTERNAL, HOST, MAX_GROUPS, Change, Cleared, Removed, Stored, part_of
+from disagg.index.changes import (
+    DEVICE,
+    DISK,
+    EXTERNAL,
+    HOST,
+    MAX_GROUPS,
+    Change,
+    Cleared,
+    Removed,
+    Stored,
+    block_of_chunk,
+)
 from disagg.index.events import (
     DECODING_ERRORS,
     AllBlocksCleared,
@@ -19,7 +30,7 @@ from disagg.index.events import (
     unsigned,
 )
 
-Drop = Callable[[str, str], None]
+ReportProblem = Callable[[str, str], None]
 _MEDIA = {
     **dict.fromkeys(("", "GPU", "DEVICE", "NPU", "XPU", "HPU", "TPU"), DEVICE),
     **dict.fromkeys(("CPU", "CPU_PINNED", "CPU_TIER1"), HOST),
@@ -30,11 +41,11 @@ _WINDOWS = ("sliding_window", "sliding_window_mla")
 
 
 class Translator:
-    """`drop` hears the reason and the details whenever it leaves an event out. `salt_of` takes an engine hash."""
+    """`report` hears the reason and the details whenever it leaves an event out. `salt_of` takes an engine hash."""
 
-    def __init__(self, block_size: int, drop: Drop, salt_of: Callable[[int], int]) -> None:
+    def __init__(self, block_size: int, report: ReportProblem, salt_of: Callable[[int], int]) -> None:
         self._size = block_size
-        self._drop = drop
+        self._report = report
         self._salt_of = salt_of
         self._main: int | None = None
         self._kinds: dict[int, str] = {}
@@ -42,14 +53,14 @@ class Translator:
         self._too_large: dict[int, int] = {}
 
     @property
-    def misfit(self) -> int | None:
+    def oversized_block(self) -> int | None:
         """The main group's block size on the device, if that is larger than the index's."""
         return next((size for group, size in self._too_large.items() if self._main in (None, group)), None)
 
     def learn(self, change: Change) -> None:
         """From a change that came some other way."""
-        if isinstance(change, Stored) and change.reach and change.group is not None:
-            self._others.setdefault(change.group, change.reach)
+        if isinstance(change, Stored) and change.hit_rule and change.group is not None:
+            self._others.setdefault(change.group, change.hit_rule)
 
     def preview(self, events: Iterable[Event | Unreadable]) -> None:
         """A batch's removals come first and name no kind, so after a dump only its later events say whose they are."""
@@ -96,47 +107,47 @@ class Translator:
     def _stored_in_main(self, event: BlockStored, change: Stored) -> Stored | None:
         details = f"its blocks have {event.block_size} tokens, and the index's {self._size}"
         if event.block_size < self._size:
-            self._drop("partial", details)
+            self._report("partial", details)
             return None
         packed, bigram = _tokens_of(event)
         _check_filled(event, packed, bigram)
         if event.block_size > self._size:
             self._too_large[event.group_idx or 0] = event.block_size
-            self._drop("misconfigured", details)
+            self._report("misconfigured", details)
             return None
         self._main = event.group_idx or 0
         return self._with_contents(event, change, packed, bigram)
 
     def _stored_in_other(self, event: BlockStored, change: Stored, kind: str) -> Stored | None:
-        reach = self._reach(event, kind)
-        if reach is None:
+        hit_rule = self._hit_rule(event, kind)
+        if hit_rule is None:
             return None
         group = event.group_idx or 0
-        change = change._replace(group=group, reach=reach)
-        if self._main is None and reach.block_size == self._size:
+        change = change._replace(group=group, hit_rule=hit_rule)
+        if self._main is None and hit_rule.block_size == self._size:
             packed, bigram = _tokens_of(event)
             if _is_filled(event, packed, bigram):
                 change = self._with_contents(event, change, packed, bigram)
-        self._others[group] = reach
+        self._others[group] = hit_rule
         return change
 
     def _offloaded(self, event: BlockStored, change: Stored) -> Stored | None:
         """Its block size is the offloader's own, and says nothing of the engine's."""
         if not self._is_main(event, change.tier):
             group = event.group_idx or 0
-            return change._replace(group=group, reach=self._others[group]) if group in self._others else None
+            return change._replace(group=group, hit_rule=self._others[group]) if group in self._others else None
         packed, bigram = _tokens_of(event)
         if not packed:
             return change
         parts, remainder = divmod(event.block_size, self._size)
         if remainder or not parts:
-            self._drop("partial", f"an offloaded chunk has {event.block_size} tokens, and a block {self._size}")
+            self._report("partial", f"an offloaded chunk has {event.block_size} tokens, and a block {self._size}")
             return change  # its removal will name these hashes, and some may be those of whole blocks
         _check_filled(event, packed, bigram)
-        hashes = [part_of(chunk, from_end) for chunk in change.hashes for from_end in reversed(range(parts))]
+        hashes = [block_of_chunk(chunk, from_end) for chunk in change.hashes for from_end in reversed(range(parts))]
         return self._with_contents(event, change._replace(hashes=hashes), packed, bigram)
 
-    def _reach(self, event: BlockStored, kind: str) -> HitRule | None:
+    def _hit_rule(self, event: BlockStored, kind: str) -> HitRule | None:
         group = event.group_idx or 0
         size = event.block_size
         known = self._others.get(group)
@@ -148,7 +159,7 @@ class Translator:
         if not (kind in _MAIN or kind == "mamba" or (window or 0) >= 2):
             return None  # a kind that says nothing of hits, or whose rule is not known
         if not size or (known and size < known.block_size) or (size % self._size and self._size % size):
-            self._drop("partial", f"group {group} has an entry of {size} tokens")
+            self._report("partial", f"group {group} has an entry of {size} tokens")
             return None
         return HitRule(size, window, kind == "mamba")
 
@@ -163,7 +174,7 @@ class Translator:
             salt = self._salt_of(change.parent)
         if not salt and change.tier != DEVICE and change.hashes:
             salt = self._salt_of(change.hashes[-1])  # offloading names none
-        seed = (tokens.seed_of(lora) + salt) & tokens.WORD
+        seed = (tokens.seed_of(lora) + salt) & tokens.UINT64_MASK
         contents = list(tokens.content_hashes(packed, self._size, seed, bigram=bigram, media=media))
         return change._replace(contents=contents[: len(change.hashes)], bigram=bigram, salt=salt)
 

@@ -14,7 +14,7 @@ from disagg.errors import OverloadedError, RequestError
 from disagg.index.changes import Removed, Stored
 from disagg.index.prefixes import PrefixIndex, PrefixLookup
 from disagg.index.rank_blocks import RankBlocks
-from disagg.index.tokens import WORD
+from disagg.index.tokens import UINT64_MASK
 from disagg.net import wire
 from disagg.sizing.trace import Arrival
 from disagg.v1 import coordinator_pb2 as pb
@@ -93,7 +93,7 @@ class Simulation:
             self._outcome.waits.append((arrival.time, self._cluster.overhead))
             return
         worker.queue.append(
-            (arrival, list(itertools.accumulate(arrival.blocks, lambda *pair: hash(pair) & WORD, initial=0))[1:])
+            (arrival, list(itertools.accumulate(arrival.blocks, lambda *pair: hash(pair) & UINT64_MASK, initial=0))[1:])
         )
         worker.queued_tokens += arrival.tokens  # a worker looks in its cache only when a prompt's turn comes
         if len(worker.queue) == 1:
