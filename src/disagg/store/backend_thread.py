@@ -35,7 +35,7 @@ class BackendThread:
         threading.Thread(target=self._run, name=f"disagg-store-{work}", daemon=True).start()
 
     @property
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         return self.fault is None
 
     def submit(self, job: Callable[[StoreBackend], T]) -> Future[T]:
@@ -59,17 +59,18 @@ class BackendThread:
     def _run(self) -> None:
         with contextlib.closing(self._backend):
             while True:
-                if not self.is_well and self._jobs.empty() and time.monotonic() >= self._rest_until:
-                    self._try()
+                if not self.is_healthy and self._jobs.empty() and time.monotonic() >= self._rest_until:
+                    self._probe()
                 try:
                     entry = self._jobs.get(timeout=_RETRY_SECONDS)
                 except queue.Empty:
                     continue
                 if entry is None:
                     return
-                self._do(*entry)
+                job, future = entry
+                self._do(job, future)
 
-    def _try(self) -> None:
+    def _probe(self) -> None:
         try:
             self._check()  # it may have to connect, so it is not timed
             started = time.monotonic()
@@ -89,7 +90,7 @@ class BackendThread:
         self.tried.set()
 
     def _do(self, job: Callable[[StoreBackend], Any], future: Future[Any]) -> None:
-        if not self.is_well:
+        if not self.is_healthy:
             future.set_exception(MissError("down"))
             return
         try:

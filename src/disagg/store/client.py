@@ -24,7 +24,7 @@ from disagg.store.mooncake import MooncakeBackend
 
 BATCH_BYTES = 32 * 2**20  # of one call; each has `store.timeout`
 MAX_WAITING_BYTES = 512 * 2**20  # to be saved. More is dropped, unless nothing waits
-_LONGEST_REST = 30.0
+_LONGEST_REST = 30.0  # seconds for which a slow store is left alone
 T = TypeVar("T")
 
 
@@ -45,18 +45,18 @@ class StoreClient:
         self._rest = self._timeout  # a store may answer lookups and still be slow to read, so slow loads double this
         self._loads = BackendThread(open_backend(config), "loads", config.timeout)
         self._saves = BackendThread(open_backend(config), "saves", config.timeout)
-        for lane in (self._loads, self._saves):
-            lane.tried.wait(config.timeout)
+        for thread in (self._loads, self._saves):
+            thread.tried.wait(config.timeout)
 
     @property
     def is_up(self) -> bool:
         """A store that only refuses writes is up."""
         fault = self._saves.fault
-        return self._loads.is_well and (fault is None or isinstance(fault, UnwritableError))
+        return self._loads.is_healthy and (fault is None or isinstance(fault, UnwritableError))
 
     @property
     def is_writable(self) -> bool:
-        return self._saves.is_well
+        return self._saves.is_healthy
 
     def exists(self, keys: list[str]) -> list[bool]:
         return self._ask(lambda backend: backend.exists(keys))
@@ -83,14 +83,14 @@ class StoreClient:
         for batch in _batches(sizes):
             with self._lock:
                 size = sum(batch.values())
-                if not self._saves.is_well or (self._waiting and self._waiting + size > MAX_WAITING_BYTES):
+                if not self._saves.is_healthy or (self._waiting and self._waiting + size > MAX_WAITING_BYTES):
                     self.counts["dropped"] += len(batch)
                     continue
                 self._waiting += size
             payloads = {key: read(key) for key in batch}
             saved = self._saves.submit(functools.partial(_put, payloads))
             saved.add_done_callback(functools.partial(self._count, len(batch), size))
-        if touched and self._saves.is_well and self._waiting <= MAX_WAITING_BYTES:
+        if touched and self._saves.is_healthy and self._waiting <= MAX_WAITING_BYTES:
             self._saves.submit(lambda backend: backend.exists(touched))
 
     def flush(self, timeout: float) -> None:
@@ -104,7 +104,7 @@ class StoreClient:
         self._saves.close()
 
     def _ask(self, job: Callable[[StoreBackend], T]) -> T:
-        if not self._loads.is_well:
+        if not self._loads.is_healthy:
             raise MissError("down")
         try:
             return self._loads.submit(job).result(self._timeout)
@@ -114,7 +114,10 @@ class StoreClient:
             raise MissError("slow") from None
 
     def _count(self, count: int, size: int, result: Future[tuple[int, int]]) -> None:
-        saved, there = (0, 0) if result.exception() else result.result()
+        saved = 0
+        there = 0
+        if result.exception() is None:
+            saved, there = result.result()
         with self._lock:
             self._waiting -= size
             self.counts.update(saved=saved, dropped=count - saved - there)

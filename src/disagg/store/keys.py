@@ -56,10 +56,13 @@ def sharers(layout: Layout, group: Group, rank: int) -> list[int]:
 
 def group_keys_of(layout: Layout, block_size: int, rank: int) -> list[GroupKeys]:
     """For each group."""
-    model, firsts = fingerprint(layout, block_size), (sharers(layout, group, rank)[0] for group in layout.groups)
-    return [
-        GroupKeys(VERSION, model, *divmod(first, layout.tensor_parallel)[::-1], n) for n, first in enumerate(firsts)
-    ]
+    model = fingerprint(layout, block_size)
+    group_keys = []
+    for number, group in enumerate(layout.groups):
+        first_sharer = sharers(layout, group, rank)[0]
+        pp_rank, tp_rank = divmod(first_sharer, layout.tensor_parallel)
+        group_keys.append(GroupKeys(VERSION, model, tp_rank, pp_rank, number))
+    return group_keys
 
 
 def add_checksum(key: str, payload: bytes) -> bytes:
@@ -68,10 +71,12 @@ def add_checksum(key: str, payload: bytes) -> bytes:
 
 
 def checked_payload(key: str, value: bytes) -> memoryview | None:
+    """None if the value fails its checksum."""
     payload = memoryview(value)[CHECKSUM_BYTES:]
     return payload if value[:CHECKSUM_BYTES] == _checksum(key, payload) else None
 
 
 def _checksum(key: str, payload: bytes | memoryview) -> bytes:
-    (digest := xxh3_128(key.encode())).update(payload)
+    digest = xxh3_128(key.encode())
+    digest.update(payload)
     return digest.digest()

@@ -6,7 +6,7 @@ next few boundaries are asked for together, and four times as many each time aft
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from disagg.contract.reachable import HitRule, alignment, last_boundary, longest_within
@@ -27,42 +27,72 @@ def look_up(
     exists: Callable[[list[str]], list[bool]],
     floor: int = 0,
 ) -> StoreHit:
-    """Each group comes with its names on every rank, all of which must have a block. No hit up to `floor` is wanted."""
-    reaches = [reach for reach, _ in groups]
-    step, hash_block = alignment(reaches), math.gcd(*(reach.block_size for reach in reaches))
+    """Each group comes with its keys on every rank, all of which must have a block. No hit up to `floor` is wanted."""
+    search = _HitSearch(groups, hashes, exists)
+    full = search.full_attention_hit(limit)
+    return StoreHit(search.hit_with_tails(full, floor), full)
 
-    def ask(wanted: dict[int, Sequence[int]]) -> dict[int, list[bool]]:
-        lists = [
-            (g, names.keys(hashes, blocks, reaches[g].block_size // hash_block))
-            for g, blocks in wanted.items()
-            for names in groups[g][1]
-        ]
-        answers = iter(exists(keys) if (keys := [key for _, part in lists for key in part]) else ())
-        found: dict[int, list[bool]] = {}
-        for g, part in lists:
-            present = list(itertools.islice(answers, len(part)))
-            found[g] = list(map(min, found[g], present)) if g in found else present
-        return found
 
-    full = last_boundary(reaches, limit)
-    for g, present in ask(
-        {g: reach.needed(full) for g, reach in enumerate(reaches) if reach.tail_blocks is None}
-    ).items():
-        if False in present:
-            full = min(
-                full, max(0, present.index(False) - reaches[g].lookahead_blocks) * reaches[g].block_size // step * step
-            )
+class _HitSearch:
+    """A group is known by its number, and lengths are in tokens."""
 
-    tails = [g for g, reach in enumerate(reaches) if reach.tail_blocks is not None]
-    known: dict[int, dict[int, bool]] = {g: {} for g in tails}
-    length, span = full, 1
-    while length > floor:
-        if all(known[g].get(block) for g in tails for block in reaches[g].needed(length)):
-            return StoreHit(length, full)
-        ends = range(length, max(floor, length - span * step), -step)
-        wanted = {g: sorted({b for end in ends for b in reaches[g].needed(end)} - known[g].keys()) for g in tails}
-        for g, present in ask(dict(wanted)).items():
-            known[g].update(zip(wanted[g], present, strict=True))
-        length = longest_within([reaches[g] for g in tails], length, step, lambda i, b: known[tails[i]].get(b, True))
-        span *= 4
-    return StoreHit(0, full)
+    def __init__(
+        self,
+        groups: Sequence[tuple[HitRule, Sequence[GroupKeys]]],
+        hashes: Sequence[bytes],
+        exists: Callable[[list[str]], list[bool]],
+    ) -> None:
+        self._rules = [rule for rule, _ in groups]
+        self._keys_by_rank = [keys for _, keys in groups]
+        self._hashes = hashes
+        self._exists = exists
+        self._step = alignment(self._rules)  # between the boundaries at which a hit can end
+        self._tokens_per_hash = math.gcd(*(rule.block_size for rule in self._rules))
+
+    def full_attention_hit(self, limit: int) -> int:
+        length = last_boundary(self._rules, limit)
+        wanted = {group: rule.needed(length) for group, rule in enumerate(self._rules) if rule.tail_blocks is None}
+        for group, present in self._ask(wanted).items():
+            if False in present:
+                rule = self._rules[group]
+                blocks = max(0, present.index(False) - rule.lookahead_blocks)
+                length = min(length, blocks * rule.block_size // self._step * self._step)
+        return length
+
+    def hit_with_tails(self, length: int, floor: int) -> int:
+        """The longest hit, up to `length`, whose windows and state are stored too. It is 0 unless over `floor`."""
+        groups = [group for group, rule in enumerate(self._rules) if rule.tail_blocks is not None]
+        rules = [self._rules[group] for group in groups]
+        known: dict[int, dict[int, bool]] = {group: {} for group in groups}  # whether each block asked for is there
+
+        def may_be_present(index: int, block: int) -> bool:
+            return known[groups[index]].get(block, True)
+
+        boundaries = 1
+        while length > floor:
+            if all(known[group].get(block) for group in groups for block in self._rules[group].needed(length)):
+                return length
+            ends = range(length, max(floor, length - boundaries * self._step), -self._step)
+            wanted = {}
+            for group in groups:
+                needed = {block for end in ends for block in self._rules[group].needed(end)}
+                wanted[group] = sorted(needed - known[group].keys())
+            for group, present in self._ask(wanted).items():
+                known[group].update(zip(wanted[group], present, strict=True))
+            length = longest_within(rules, length, self._step, may_be_present)
+            boundaries *= 4
+        return 0
+
+    def _ask(self, wanted: Mapping[int, Sequence[int]]) -> dict[int, list[bool]]:
+        """In one call, whether every rank has each of these blocks of each group."""
+        keys: list[str] = []
+        for group, blocks in wanted.items():
+            hashes_per_block = self._rules[group].block_size // self._tokens_per_hash
+            for rank_keys in self._keys_by_rank[group]:
+                keys += rank_keys.keys(self._hashes, blocks, hashes_per_block)
+        answers = iter(self._exists(keys) if keys else ())
+        present = {}
+        for group, blocks in wanted.items():
+            by_rank = [list(itertools.islice(answers, len(blocks))) for _ in self._keys_by_rank[group]]
+            present[group] = list(map(all, zip(*by_rank, strict=True)))
+        return present

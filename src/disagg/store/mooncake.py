@@ -8,23 +8,23 @@ import ctypes.util
 import importlib.util
 import os
 import socket
-import struct
 import subprocess
 import uuid
 from collections.abc import Mapping, Sequence
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import msgspec
+from msgspec.msgpack import Decoder
 
 from disagg.config.values import split_address
 from disagg.errors import SettingError
 from disagg.net.children import spawn
+from disagg.net.pipe import Pipe
+from disagg.store import mooncake_messages as messages
 from disagg.store.backend import StoreError
-from disagg.store.mooncake_client import explain
 
 _START_SECONDS = 30.0
+R = TypeVar("R")
 
 
 def find_master() -> Path:
@@ -59,56 +59,61 @@ class MooncakeBackend:
         self._timeout = timeout
         self._memory = memory
         self._host = host
-        self._client: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pipe: Pipe[messages.Reply] | None = None
 
     def check_loads(self) -> None:
         """The master has only the keys. To reach the memory that has the values, one must be moved."""
-        code = self._call("try_transfer", f"disagg-check@{uuid.uuid4().hex}")
-        if code:  # the master has answered, so the client is kept
-            raise StoreError(f"the Mooncake store at {self._master}: {explain(code)}")
+        reply = self._call(messages.TryTransfer(f"disagg-check@{uuid.uuid4().hex}"), messages.TransferTried)
+        if reply.problem:  # the master has answered, so the client is kept
+            raise self._error(reply.problem)
 
     def check_saves(self) -> None:
         self.check_loads()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        return list(self._call("exists", keys))
+        return self._call(messages.FindKeys(list(keys)), messages.KeysFound).exists
 
     def get(self, sizes: Mapping[str, int]) -> list[bytes | None]:
-        return list(self._call("get", sizes))
+        return self._call(messages.GetValues(dict(sizes)), messages.ValuesRead).values
 
     def put(self, values: Mapping[str, bytes]) -> int:
-        return int(self._call("put", values))
+        return self._call(messages.PutValues(dict(values)), messages.ValuesWritten).count
 
     def remove(self, keys: Sequence[str]) -> None:
-        self._call("remove", keys)
+        self._call(messages.RemoveKeys(list(keys)), messages.CallDone)
 
     def close(self) -> None:
-        if self._client is None:
-            return
-        process, pipe = self._client
-        self._client = None
-        process.kill()
-        process.wait()
-        pipe.close()
+        process = self._process
+        pipe = self._pipe
+        self._process = None
+        self._pipe = None
+        if process is not None:
+            process.kill()
+            process.wait()
+        if pipe is not None:
+            pipe.close()
 
-    def _call(self, operation: str, argument: object) -> Any:
+    def _call(self, request: messages.Request, expected: type[R]) -> R:
         try:
-            _, pipe = self._client or self._connect()
-            return _exchange(pipe, (operation, argument), self._timeout)
-        except (StoreError, OSError, EOFError) as error:
+            return _exchange(self._pipe or self._connect(), request, expected, self._timeout)
+        except (StoreError, OSError) as error:
             self.close()  # or a failed transfer could still write the buffer that the next one uses
-            problem = str(error) or "its client has exited"
-            raise StoreError(f"the Mooncake store at {self._master}: {problem}") from None
+            raise self._error(str(error)) from None
 
-    def _connect(self) -> tuple["subprocess.Popen[bytes]", Connection]:
+    def _error(self, problem: str) -> StoreError:
+        return StoreError(f"the Mooncake store at {self._master}: {problem}")
+
+    def _connect(self) -> Pipe[messages.Reply]:
         with socket.create_connection(split_address(self._master), self._timeout) as trial:
             host = self._host or trial.getsockname()[0]
-        process, line = spawn("disagg.store.mooncake_client", environment=self._environment(host))
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(self._timeout) + 1, 0))
-        pipe = Connection(line.detach())
-        self._client = process, pipe
-        _exchange(pipe, (host, self._master, self._protocol, self._memory), _START_SECONDS)
-        return self._client
+        self._process, connection = spawn("disagg.store.mooncake_client", environment=self._environment(host))
+        connection.settimeout(self._timeout + 1)  # for a client that stops in the middle of a message
+        pipe: Pipe[messages.Reply] = Pipe(connection, Decoder(messages.Reply))
+        self._pipe = pipe
+        request = messages.ConnectClient(host, self._master, self._protocol, self._memory)
+        _exchange(pipe, request, messages.CallDone, _START_SECONDS)
+        return pipe
 
     def _environment(self, host: str) -> dict[str, str]:
         environment = dict(os.environ)
@@ -124,11 +129,15 @@ class MooncakeBackend:
         return environment
 
 
-def _exchange(pipe: Connection, message: object, timeout: float) -> Any:
-    pipe.send_bytes(msgspec.msgpack.encode(message))
-    if not pipe.poll(timeout):
-        raise StoreError(f"it did not answer within {timeout:g} s")
-    answer = msgspec.msgpack.decode(pipe.recv_bytes())
-    if isinstance(answer, str):
-        raise StoreError(answer)
-    return answer
+def _exchange(pipe: Pipe[messages.Reply], request: messages.Request, expected: type[R], timeout: float) -> R:
+    try:
+        pipe.send(request)
+        reply = pipe.receive(timeout)
+    except TimeoutError:
+        raise StoreError(f"it did not answer within {timeout:g} s") from None
+    except EOFError:
+        raise StoreError("its client has exited") from None
+    if isinstance(reply, messages.CallFailed):
+        raise StoreError(reply.problem)
+    assert isinstance(reply, expected)
+    return reply

@@ -1,4 +1,4 @@
-"""The process behind a MooncakeBackend. It answers each message on standard input with a result, or an error's text."""
+"""The process behind a MooncakeBackend. It holds Mooncake's own client, and answers its parent's requests."""
 
 import contextlib
 import ctypes
@@ -6,10 +6,13 @@ import itertools
 import os
 import signal
 from collections.abc import Callable, Collection
-from multiprocessing.connection import Connection
 from typing import Any
 
-import msgspec
+from msgspec.msgpack import Decoder
+
+from disagg.net.children import parent_socket
+from disagg.net.pipe import Pipe
+from disagg.store import mooncake_messages as messages
 
 _AT_ONCE = 256  # values; its transport refuses what its queue cannot hold
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -26,7 +29,7 @@ _RPC_FAILURES = range(-999, -899)
 _ABSENT = (_REPLICA_IS_NOT_READY, _OBJECT_NOT_FOUND)
 
 
-def explain(code: int) -> str:
+def _explain(code: int) -> str:
     if code in _RPC_FAILURES:
         return f"its master did not answer (code {code})"
     if code == _TRANSFER_FAIL:
@@ -53,30 +56,31 @@ class MooncakeClient:
         if code:
             raise OSError(f"it refused a client, with code {code}")
 
-    def try_transfer(self, unused_key: str) -> int:
-        """Write a byte to the store, and take it out again. It returns 0, or why its memory was not reached."""
+    def try_transfer(self, unused_key: str) -> str | None:
+        """Write a byte to the store, and take it out again. If its memory is not reached, this says why."""
         (code,) = self._write({unused_key: b"?"}, allowed=(_NO_AVAILABLE_HANDLE, _TRANSFER_FAIL))
-        if not code:
-            self.remove([unused_key])
-        return code
+        if code:
+            return _explain(code)
+        self.remove([unused_key])
+        return None
 
     def exists(self, keys: list[str]) -> list[bool]:
         return [code == 1 for code in _checked(self._store.batch_is_exist(keys), _ABSENT)]
 
     def get(self, sizes: dict[str, int]) -> list[bytes | None]:
-        places = self._places(list(sizes.values()))
+        addresses = self._addresses(list(sizes.values()))
         allowed = (*_ABSENT, _INVALID_PARAMS)
-        lengths = _in_turns(self._store.batch_get_into, allowed, list(sizes), places, list(sizes.values()))
+        lengths = _in_turns(self._store.batch_get_into, allowed, list(sizes), addresses, list(sizes.values()))
         values: list[bytes | None] = []
-        for key, place, length in zip(sizes, places, lengths, strict=True):
+        for key, address, length in zip(sizes, addresses, lengths, strict=True):
             if length >= 0:
-                values.append(ctypes.string_at(place, length))
+                values.append(ctypes.string_at(address, length))
             elif length in _ABSENT:
                 values.append(None)
             elif self._store.get_size(key) > sizes[key]:
                 values.append(b"")
             else:
-                raise OSError(explain(length))
+                raise OSError(_explain(length))
         return values
 
     def put(self, values: dict[str, bytes]) -> int:
@@ -88,12 +92,13 @@ class MooncakeClient:
 
     def _write(self, values: dict[str, bytes], allowed: Collection[int]) -> list[int]:
         sizes = [len(value) for value in values.values()]
-        places = self._places(sizes)
-        for place, value in zip(places, values.values(), strict=True):
-            ctypes.memmove(place, value, len(value))
-        return _in_turns(self._store.batch_put_from, allowed, list(values), places, sizes)
+        addresses = self._addresses(sizes)
+        for address, value in zip(addresses, values.values(), strict=True):
+            ctypes.memmove(address, value, len(value))
+        return _in_turns(self._store.batch_put_from, allowed, list(values), addresses, sizes)
 
-    def _places(self, sizes: list[int]) -> list[int]:
+    def _addresses(self, sizes: list[int]) -> list[int]:
+        """The address of each value in a registered buffer, which grows as needed."""
         if self._buffer is None or len(self._buffer) < sum(sizes):
             if self._buffer is not None:
                 self._store.unregister_buffer(ctypes.addressof(self._buffer))
@@ -113,7 +118,7 @@ def _in_turns(move: Callable[..., list[int]], allowed: Collection[int], *columns
 def _checked(codes: list[int], allowed: Collection[int]) -> list[int]:
     for code in codes:
         if code < 0 and code not in allowed:
-            raise OSError(explain(code))
+            raise OSError(_explain(code))
     return codes
 
 
@@ -128,28 +133,42 @@ def _listen_only_on(host: str) -> None:
         raise OSError(f"its client cannot listen on {host}")
 
 
-def _serve(pipe: Connection) -> None:
-    """The first message has the client's arguments, and each later one a method's name and its argument."""
+def _answer(client: MooncakeClient, request: messages.Request) -> messages.Reply:
+    match request:
+        case messages.TryTransfer(unused_key):
+            return messages.TransferTried(client.try_transfer(unused_key))
+        case messages.FindKeys(keys):
+            return messages.KeysFound(client.exists(keys))
+        case messages.GetValues(sizes):
+            return messages.ValuesRead(client.get(sizes))
+        case messages.PutValues(values):
+            return messages.ValuesWritten(client.put(values))
+        case messages.RemoveKeys(keys):
+            client.remove(keys)
+    return messages.CallDone()
+
+
+def _serve(pipe: Pipe[messages.Request]) -> None:
     client = None
     while True:
-        message = msgspec.msgpack.decode(pipe.recv_bytes())
-        if pipe.poll():  # its parent waits for each answer, so this is the end of the file
+        request = pipe.receive()
+        if pipe.poll():  # its parent waits for each reply, so this is the end of the file
             return
-        answer = None
         try:
-            if client is None:
-                client = MooncakeClient(*message)
-            else:
-                answer = getattr(client, message[0])(message[1])
+            if isinstance(request, messages.ConnectClient):
+                client = MooncakeClient(request.host, request.master, request.protocol, request.memory)
+            assert client is not None
+            reply = _answer(client, request)
         except (OSError, ImportError) as error:
-            answer = str(error)
-        pipe.send_bytes(msgspec.msgpack.encode(answer))
+            reply = messages.CallFailed(str(error))
+        pipe.send(reply)
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))  # while it connects, it watches no socket
+    # Mooncake holds the GIL while it connects, so no thread could notice that the parent has gone.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
     if "MC_LOG_LEVEL" not in os.environ:  # it logs errors when all is well, and real ones come back as codes
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    with contextlib.suppress(EOFError, OSError):
-        _serve(Connection(0))
+    with contextlib.suppress(EOFError):
+        _serve(Pipe(parent_socket(), Decoder(messages.Request)))
     os._exit(0)  # its own teardown waits for the master

@@ -11,7 +11,8 @@ from disagg.store.mooncake import find_master
 
 def check_store(config: Config, needs_address: bool = False) -> None:
     """Only `disagg up` can do without a Mooncake store's address, as it starts one beside the coordinator."""
-    store, block_size = config.store, config.prefill.block_size
+    store = config.store
+    block_size = config.prefill.block_size
     if store.backend == "none":
         return
     if config.prefill.engine != "reference":
