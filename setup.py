@@ -12,7 +12,7 @@ common = {
     "define_macros": [("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
     "extra_compile_args": ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"],
     "py_limited_api": True,
-    "optional": True,  # with no compiler, slower Python stands in for each but the last, which Mooncake needs
+    "optional": True,  # with no compiler, slower Python stands in for _native and _ids, and Mooncake cannot be used
 }
 
 setup(

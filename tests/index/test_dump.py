@@ -10,7 +10,7 @@ from support.engines import B
 from disagg.config.schema import Config
 from disagg.index.changes import Removed, Stored
 from disagg.index.recovery import Recovery
-from disagg.index.registry import EngineRegistry
+from disagg.index.registry import EngineRegistry, ModelKey
 from disagg.index.server import Indexer
 from disagg.index.sockets import Endpoints
 
@@ -19,7 +19,7 @@ from disagg.index.sockets import Endpoints
 async def serving(folder, blocks):
     """On the caller's own loop and with no socket, so that the order of things is fixed and no reader falls behind."""
     engines = EngineRegistry(Recovery(Config().index))
-    engines.register(("m", "default"), B, 1, {0: Endpoints(f"ipc://{folder}/silent")})
+    engines.register(ModelKey("m", "default"), B, 1, {0: Endpoints(f"ipc://{folder}/silent")})
     mirror = engines.models["m", "default"].subscriptions[1, 0].mirrors[0]
     for start in range(1, blocks, 1000):
         hashes = list(range(start, start + 1000))

@@ -17,7 +17,7 @@ class Stored(NamedTuple):
     contents: list[int]  # one for each hash; none if the event had no tokens, or they do not line up
     tier: int = DEVICE
     group: int | None = None  # None for the main group
-    hit_rule: HitRule | None = None  # of another
+    hit_rule: HitRule | None = None  # of that group, if it is not the main one
     bigram: bool = False
     salt: int = 0  # the hash of the salt that is in `contents`
     copies: int = 1  # of each block. With none, it only says which prefix each hash stands for
@@ -33,7 +33,7 @@ class Removed(NamedTuple):
 
 
 class Cleared(NamedTuple):
-    pass
+    """Every block has gone."""
 
 
 Change = Stored | Removed | Cleared

@@ -1,4 +1,4 @@
-"""Keeps a fleet equal to a watched list of engines, and to the addresses of a DNS name."""
+"""Keeps the followed engines equal to those in a watched list, and those at the addresses of a DNS name."""
 
 import asyncio
 import logging
@@ -6,17 +6,18 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 from xxhash import xxh3_64_intdigest
 
 from disagg.config.schema import EngineConfig, IndexConfig
 from disagg.config.values import join_address, split_advertised
 from disagg.config.yaml import read_file, read_yaml
 from disagg.errors import ConfigError, DisaggError, UnavailableError
-from disagg.index.registry import EngineRegistry, UnknownError
+from disagg.index.registry import EngineRegistry, ModelKey, NotRegisteredError
 from disagg.index.sockets import Endpoints
 
 log = logging.getLogger(__name__)
+_JAVASCRIPT_BITS = 53  # of the largest integer that it holds exactly
 
 
 class EngineEntry(EngineConfig):
@@ -25,32 +26,40 @@ class EngineEntry(EngineConfig):
 
     @property
     def instance(self) -> int:
-        """By default a hash of where it is, small enough for JavaScript."""
-        where = join_address(self.host, self.events_port).encode()
-        return xxh3_64_intdigest(where) >> 11 if self.instance_id is None else self.instance_id
+        """By default a hash of the engine's address, small enough for JavaScript."""
+        if self.instance_id is not None:
+            return self.instance_id
+        address = join_address(self.host, self.events_port)
+        return xxh3_64_intdigest(address.encode()) >> (64 - _JAVASCRIPT_BITS)
 
-    def ranks(self, secret: str | None) -> dict[int, Endpoints]:
-        def at(scheme: str, port: int | None, rank: int) -> str | None:
-            return None if port is None else f"{scheme}://{join_address(self.host, port + rank)}"
+    def endpoints(self, rank: int, secret: str | None) -> Endpoints:
+        """Rank `r` is at each port plus `r`."""
 
-        ports = ("tcp", self.events_port), ("tcp", self.replay_port), ("http", self.recover_port)
-        found = {rank: [at(*port, rank) for port in ports] for rank in range(self.dp_size)}
-        return {rank: Endpoints(str(live), replay, recover, secret) for rank, (live, replay, recover) in found.items()}
+        def url(scheme: str, port: int) -> str:
+            return f"{scheme}://{join_address(self.host, port + rank)}"
+
+        replay = None if self.replay_port is None else url("tcp", self.replay_port)
+        recover = None if self.recover_port is None else url("http", self.recover_port)
+        return Endpoints(url("tcp", self.events_port), replay, recover, secret if self.guarded else None)
 
 
 class Discovery:
     """A source that cannot be read keeps the engines that it last gave."""
 
     def __init__(self, config: IndexConfig, engines: EngineRegistry, secret: str | None) -> None:
-        self._config, self._engines, self._secret = config, engines, secret
+        self._config = config
+        self._engines = engines
+        self._secret = secret
         self._defaults = config.model_dump(include=set(EngineConfig.model_fields))
-        self._text, self._listed = b"", list[EngineEntry]()
+        self._list_text = b""
+        self._listed: list[EngineEntry] = []
         self._resolved: list[EngineEntry] = []
         self._followed: set[EngineEntry] = set()
-        self._problems: set[str] = set()
         self._read_list()
 
     async def run(self) -> None:
+        """A problem is logged once, however long it lasts."""
+        logged: set[str] = set()
         while True:
             problems = set()
             for refresh in (self._read_list, self._resolve):
@@ -59,55 +68,67 @@ class Discovery:
                 except DisaggError as error:
                     problems.add(str(error))
             problems |= self._reconcile()
-            for problem in problems - self._problems:
+            for problem in problems - logged:
                 log.warning("%s", problem)
-            self._problems = problems
+            logged = problems
             await asyncio.sleep(self._config.discovery_interval)
 
     def _reconcile(self) -> set[str]:
-        wanted, problems = dict.fromkeys([*self._listed, *self._resolved]), set()
-        for engine in self._followed - wanted.keys():
-            self._followed.remove(engine)
+        """It returns the problems."""
+        wanted = dict.fromkeys([*self._listed, *self._resolved])  # as an ordered set
+        for entry in self._followed - wanted.keys():
+            self._unfollow(entry)
+        problems = set()
+        for entry in wanted:
+            if entry in self._followed:
+                continue
             try:
-                self._engines.unregister(engine.model_name, engine.routing_group, engine.instance)
-            except UnknownError:
-                log.info("%s had been unregistered already", engine.host)
-        for engine in (engine for engine in wanted if engine not in self._followed):
-            name, secret = (engine.model_name, engine.routing_group), self._secret if engine.guarded else None
-            try:
-                self._engines.register(name, engine.block_size, engine.instance, engine.ranks(secret))
-                self._followed.add(engine)
+                self._follow(entry)
             except DisaggError as error:
-                problems.add(f"the engine at {engine.host!r} is not followed: {error}")
+                problems.add(f"the engine at {entry.host!r} is not followed: {error}")
         return problems
 
+    def _follow(self, entry: EngineEntry) -> None:
+        key = ModelKey(entry.model_name, entry.routing_group)
+        ranks = {rank: entry.endpoints(rank, self._secret) for rank in range(entry.dp_size)}
+        self._engines.register(key, entry.block_size, entry.instance, ranks)
+        self._followed.add(entry)
+
+    def _unfollow(self, entry: EngineEntry) -> None:
+        self._followed.remove(entry)
+        try:
+            self._engines.unregister(entry.model_name, entry.routing_group, entry.instance)
+        except NotRegisteredError:
+            log.info("%s had been unregistered already", entry.host)
+
     def _read_list(self) -> None:
-        if not (path := self._config.engines):
+        path = self._config.engines
+        if not path:
             return
         text = read_file(Path(path).expanduser(), path, "a list of engines")
-        if text != self._text and text:  # an empty file is more likely half written than meant
-            entries, tree = read_yaml(text, path)
-            entries = entries.split() if isinstance(entries, str) else entries or []  # a host on each line
-            if not isinstance(entries, list):
-                raise ConfigError(f"{path}: it must hold a list of engines.")
-            is_list = tree and isinstance(tree.value, list)
-            places = [f"{path}:{node.start_mark.line + 1}" for node in tree.value] if tree and is_list else []
-            self._listed = list(map(self._engine, entries, places or [path] * len(entries)))
-            self._text = text
+        if not text or text == self._list_text:  # an empty file is more likely half written than meant
+            return
+        self._listed = [self._entry(item, place) for item, place in _items_of(text, path)]
+        self._list_text = text
 
-    def _engine(self, entry: Any, place: str) -> EngineEntry:
+    def _entry(self, item: Any, place: str) -> EngineEntry:
+        fields = dict(item) if isinstance(item, dict) else {"host": item}
+        address = str(fields.get("host") or "").removeprefix("tcp://")
         try:
-            fields = dict(entry) if isinstance(entry, dict) else {"host": entry}
-            host, port = split_advertised(str(fields.get("host") or "").removeprefix("tcp://"))
-            own = fields | {"host": host} | ({"events_port": port} if port else {})
-            return TypeAdapter(EngineEntry).validate_python(self._defaults | own)
+            host, port = split_advertised(address)
+            fields["host"] = host
+            if port:
+                fields["events_port"] = port
+            return EngineEntry.model_validate(self._defaults | fields)
         except ValidationError as error:
-            raise ConfigError(f"{place}: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
+            first = error.errors()[0]
+            raise ConfigError(f"{place}: {first['loc'][0]}: {first['msg']}.") from None
         except ValueError as error:
             raise ConfigError(f"{place}: {error}") from None
 
     def _resolve(self) -> None:
-        if not (name := self._config.dns):
+        name = self._config.dns
+        if not name:
             return
         try:
             found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
@@ -115,5 +136,19 @@ class Discovery:
             if getattr(error, "errno", None) in (socket.EAI_NONAME, socket.EAI_NODATA):  # a service with no engine
                 self._resolved = []
             raise UnavailableError(f"{name!r} does not resolve: {error}") from None
-        family = min(entry[0] for entry in found)  # or an engine with two addresses would count twice
-        self._resolved = [EngineEntry(host=str(entry[4][0]), **self._defaults) for entry in found if entry[0] == family]
+        chosen_family = min(family for family, *_ in found)  # or an engine with two addresses would count twice
+        hosts = [str(address[0]) for family, *_, address in found if family == chosen_family]
+        self._resolved = [EngineEntry(host=host, **self._defaults) for host in hosts]
+
+
+def _items_of(text: bytes, path: str) -> list[tuple[Any, str]]:
+    """The items of a list of engines, each with its place for errors to name."""
+    items, tree = read_yaml(text, path)
+    if isinstance(items, str):  # a host on each line
+        return [(host, path) for host in items.split()]
+    if not items:
+        return []
+    if not isinstance(items, list) or tree is None:
+        raise ConfigError(f"{path}: it must hold a list of engines.")
+    places = [f"{path}:{node.start_mark.line + 1}" for node in tree.value]
+    return list(zip(items, places, strict=True))

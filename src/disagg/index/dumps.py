@@ -19,32 +19,32 @@ from disagg.index.tokens import UINT64_MASK
 Json = dict[str, Any]
 
 
-class _Block(msgspec.Struct, gc=False):
+class _DumpedBlock(msgspec.Struct, gc=False):
     block_hash: int
     tokens_hash: int | None = None
 
 
-class _Stored(msgspec.Struct):
-    blocks: list[_Block]
+class _StoredData(msgspec.Struct):
+    blocks: list[_DumpedBlock]
     parent_hash: int | None = None
 
 
-class _Removed(msgspec.Struct):
+class _RemovedData(msgspec.Struct):
     block_hashes: list[int]
 
 
-class _Data(msgspec.Struct):
-    stored: _Stored | None = None
-    removed: _Removed | None = None
+class _EventData(msgspec.Struct):
+    stored: _StoredData | None = None
+    removed: _RemovedData | None = None
     cleared: Any = msgspec.UNSET
 
 
-class _Inner(msgspec.Struct):
-    data: _Data | str
+class _CacheEvent(msgspec.Struct):
+    data: _EventData | str
 
 
-class _Event(msgspec.Struct):
-    event: _Inner
+class _RouterEvent(msgspec.Struct):
+    event: _CacheEvent
     storage_tier: str = TIERS[DEVICE]
     group: Annotated[int, msgspec.Meta(ge=0, lt=MAX_GROUPS)] | None = None
     hit_rule: HitRule | None = msgspec.field(default=None, name="reach")
@@ -55,19 +55,19 @@ class _Event(msgspec.Struct):
     before: int | None = None  # in `group_events`, the index of the one in `events` that it precedes; else it is last
 
 
-class _Answer(msgspec.Struct):
+class _EventList(msgspec.Struct):
     events: list[msgspec.Raw]
     last_event_id: int
     group_events: list[msgspec.Raw] = []
 
 
-class _Reply(msgspec.Struct):
-    Events: _Answer | None = None
-    TreeDump: _Answer | None = None
+class _RecoveryReply(msgspec.Struct):
+    Events: _EventList | None = None
+    TreeDump: _EventList | None = None
     TooNew: Any = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
+_EVENT = msgspec.json.Decoder(_RouterEvent)
 
 
 class Recovered(NamedTuple):
@@ -85,71 +85,90 @@ class RankChanges(NamedTuple):
 
 def decode_recovery(body: bytes) -> Recovered:
     try:
-        reply = msgspec.json.decode(body, type=_Reply)
+        reply = msgspec.json.decode(body, type=_RecoveryReply)
     except DECODING_ERRORS as error:
         raise MalformedError(f"its answer is malformed: {error}") from None
     answer = reply.TreeDump or reply.Events
     if answer is None:
         if reply.TooNew is not None:
-            return Recovered([], -1, False, [])
+            return Recovered([], last=-1, is_whole=False, problems=[])
         raise MalformedError(f"it answered {body[:200].decode(errors='replace')}")
-    placed: list[tuple[int, Change]] = []
-    problems = []
-    # `group_events` are read first, so that the sort leaves each ahead of the event that it names.
-    for index, raw in enumerate([*answer.group_events, *answer.events], -len(answer.group_events)):
-        try:
-            event = _EVENT.decode(raw)
-            change = _decode(event, needs_tokens=index >= 0)
-        except (*DECODING_ERRORS, MalformedError) as error:
-            problems.append(str(error))
-            continue
-        place = index
-        if index < 0:
-            place = len(answer.events) if event.before is None else event.before
-        if change is not None:
-            placed.append((place, change))
-    placed.sort(key=lambda pair: pair[0])
-    return Recovered([change for _, change in placed], answer.last_event_id, reply.TreeDump is not None, problems)
+    changes, problems = _decode_in_order(answer)
+    return Recovered(changes, answer.last_event_id, is_whole=reply.TreeDump is not None, problems=problems)
 
 
-def encode_history(changes: Iterable[tuple[int, Change]]) -> Json:
-    """One rank's changes, whose order matters. Each comes with its batch's sequence number."""
-    lists: dict[str, list[Json]] = {"events": []}
-    for number, change in changes:
-        event = _encode(0, 0, number, change)
-        if _fits_dynamo(change):
-            lists["events"].append(event)
-        else:
-            lists.setdefault("group_events", []).append(event | {"before": len(lists["events"])})
-    return lists
+def encode_history(batches: Iterable[tuple[int, list[Change]]]) -> Json:
+    """One rank's batches, each with its sequence number. The order of their changes is kept."""
+    events: list[Json] = []
+    group_events: list[Json] = []
+    for sequence, changes in batches:
+        for change in changes:
+            event = _encode(change, worker=0, rank=0, event_id=sequence)
+            if _fits_dynamo(change):
+                events.append(event)
+            else:
+                group_events.append(event | {"before": len(events)})
+    if group_events:
+        return {"events": events, "group_events": group_events}
+    return {"events": events}
 
 
-def encode_dump(pieces: Iterable[RankChanges], **fields: int) -> Iterator[bytes]:
+def encode_dump(steps: Iterable[RankChanges], **fields: int) -> Iterator[bytes]:
     """An object with these fields and the events, in parts that are each quick to make. A part may be empty."""
-    yield b"{" + b"".join(b'"%b":%d,' % (name.encode(), value) for name, value in fields.items()) + b'"events":['
-    numbers = itertools.count()
+    yield msgspec.json.encode(fields | {"events": []}).removesuffix(b"]}")
+    event_ids = itertools.count()
     separator = b""
-    later: list[bytes] = []
-    for worker, rank, changes in pieces:
+    group_parts: list[bytes] = []
+    for worker, rank, changes in steps:
         events: list[Json] = []
         group_events: list[Json] = []
         for change in changes:
-            (events if _fits_dynamo(change) else group_events).append(_encode(worker, rank, next(numbers), change))
+            event = _encode(change, worker, rank, next(event_ids))
+            if _fits_dynamo(change):
+                events.append(event)
+            else:
+                group_events.append(event)
         if group_events:
-            later.append(_items(group_events))
+            group_parts.append(_items(group_events))
         if events:
             yield separator + _items(events)
             separator = b","
         else:
             yield b""
     separator = b'],"group_events":['
-    for part in later:
+    for part in group_parts:
         yield separator + part
         separator = b","
     yield b"]}"
 
 
+def _decode_in_order(answer: _EventList) -> tuple[list[Change], list[str]]:
+    """The changes of both lists, and a problem for each event that is left out."""
+    placed: list[tuple[int, Change]] = []  # each with its place among `events`
+    problems = []
+
+    def add(raw: msgspec.Raw, place: int, *, is_group_event: bool) -> None:
+        try:
+            event = _EVENT.decode(raw)
+            change = _decode(event, needs_tokens=not is_group_event)
+        except (*DECODING_ERRORS, MalformedError) as error:
+            problems.append(str(error))
+            return
+        if is_group_event and event.before is not None:
+            place = event.before
+        if change is not None:
+            placed.append((place, change))
+
+    for raw in answer.group_events:  # first, so that the sort leaves each ahead of the event that it names
+        add(raw, len(answer.events), is_group_event=True)
+    for place, raw in enumerate(answer.events):
+        add(raw, place, is_group_event=False)
+    placed.sort(key=lambda pair: pair[0])
+    return [change for _, change in placed], problems
+
+
 def _items(events: list[Json]) -> bytes:
+    """As JSON, without the list's brackets."""
     return msgspec.json.encode(events)[1:-1]
 
 
@@ -159,12 +178,12 @@ def _fits_dynamo(change: Change) -> bool:
     return isinstance(change, Cleared) or change.group is None
 
 
-def _encode(worker: int, rank: int, number: int, change: Change) -> Json:
+def _encode(change: Change, worker: int, rank: int, event_id: int) -> Json:
     event = {
         "worker_id": worker,
         "storage_tier": TIERS[DEVICE if isinstance(change, Cleared) else change.tier],
         "residency_domain": "worker",
-        "event": {"event_id": number, "data": _data(change), "dp_rank": rank},
+        "event": {"event_id": event_id, "data": _data(change), "dp_rank": rank},
     }
     if not isinstance(change, Cleared) and change.group is not None:
         event["group"] = change.group
@@ -188,10 +207,12 @@ def _data(change: Change) -> Json | str:
         pairs = itertools.zip_longest(change.hashes, change.contents)
         blocks = [{"block_hash": block, "tokens_hash": content, "mm_extra_info": None} for block, content in pairs]
         return {"stored": {"parent_hash": change.parent, "start_position": None, "blocks": blocks}}
-    return {"removed": {"block_hashes": change.hashes}} if isinstance(change, Removed) else "cleared"
+    if isinstance(change, Removed):
+        return {"removed": {"block_hashes": change.hashes}}
+    return "cleared"
 
 
-def _decode(event: _Event, *, needs_tokens: bool) -> Change | None:
+def _decode(event: _RouterEvent, *, needs_tokens: bool) -> Change | None:
     data = event.event.data
     if isinstance(data, str):
         return Cleared() if data.lower() == "cleared" else None

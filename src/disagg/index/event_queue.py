@@ -10,7 +10,7 @@ from disagg.index import sockets
 from disagg.index.sockets import Endpoints
 
 MAX_BYTES = 256 * 2**20  # waiting to be read. Past that the oldest are dropped, which the reader sees as a gap
-_BURST = 256
+_BURST = 256  # messages, after which the rest of the loop gets a turn
 
 
 class EventQueue:
@@ -18,7 +18,9 @@ class EventQueue:
 
     def __init__(self, endpoints: Endpoints) -> None:
         self._items: deque[list[bytes] | None] = deque()
-        self._size, self._filled, self._loop = 0, asyncio.Event(), asyncio.get_running_loop()
+        self._size = 0  # bytes
+        self._filled = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(sockets.make(zmq.SUB, endpoints.events, endpoints.secret))
             self._monitor = stack.enter_context(self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED))
@@ -29,7 +31,7 @@ class EventQueue:
             for descriptor in (self._socket.fileno(), self._monitor.fileno()):
                 self._loop.add_reader(descriptor, self._drain)
                 stack.callback(self._loop.remove_reader, descriptor)
-            self.close = stack.pop_all().close
+            self._resources = stack.pop_all()
         self._drain()
 
     @property
@@ -45,6 +47,9 @@ class EventQueue:
         if not self._items:
             self._filled.clear()
         return frames
+
+    def close(self) -> None:
+        self._resources.close()
 
     def _drain(self) -> None:
         """ZMQ signals its descriptor only when something changes, so it is read until it has nothing."""

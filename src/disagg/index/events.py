@@ -1,15 +1,16 @@
 """vLLM's and SGLang's KV events, in every encoding that they have had, and the ZMQ frames around them."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.msgpack import Decoder
 
 from disagg.errors import DisaggError
 from disagg.index.tokens import UINT64_MASK
 
-END_OF_REPLAY = b"\xff" * 8
+SEQUENCE_BYTES = 8
+END_OF_REPLAY = b"\xff" * SEQUENCE_BYTES
 Hash = int | bytes
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -77,21 +78,38 @@ class _Envelope(msgspec.Struct, Generic[T], array_like=True):
     dp_rank: Count | None = None
 
 
+class _MapHeader(msgspec.Struct):
+    type: str
+
+
+class _ArrayHeader(msgspec.Struct, array_like=True):
+    type: str
+
+
 class Unreadable(NamedTuple):
     """Stands in a batch for an event that could not be decoded."""
 
     problem: str
 
 
+class _Encoding(NamedTuple):
+    """The decoders for one way of sending events."""
+
+    batch: "Decoder[_Envelope[Any]]"  # of a batch whose events are all sound, and all in this encoding
+    header: "Decoder[Any]"  # of one event's type alone
+    event: "Decoder[Any]"
+
+
 Event = BlockStored | BlockRemoved | AllBlocksCleared
 DECODING_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
-_KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_Map = StoredMap | RemovedMap | AllBlocksCleared
-_Array = _StoredArray | _RemovedArray | _ClearedArray
-_MAP, _ARRAY, _MIXED = map(msgspec.msgpack.Decoder, (_Map, _Array, _Envelope[msgspec.Raw]))
-_UNIFORM: list["msgspec.msgpack.Decoder[Any]"] = [
-    msgspec.msgpack.Decoder(kind) for kind in (_Envelope[_Map], _Envelope[_Array])
-]  # in one pass
+_KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_MapEvent = StoredMap | RemovedMap | AllBlocksCleared
+_ArrayEvent = _StoredArray | _RemovedArray | _ClearedArray
+_ENCODINGS = (
+    _Encoding(Decoder(_Envelope[_MapEvent]), Decoder(_MapHeader), Decoder(_MapEvent)),
+    _Encoding(Decoder(_Envelope[_ArrayEvent]), Decoder(_ArrayHeader), Decoder(_ArrayEvent)),
+)
+_RAW_BATCH = Decoder(_Envelope[msgspec.Raw])
 
 
 class Batch(NamedTuple):
@@ -101,12 +119,36 @@ class Batch(NamedTuple):
 
 
 def decode_batch(payload: bytes) -> Batch:
-    """Unknown keys, trailing items and kinds of event are ignored. It raises only if nothing in it can be read."""
-    for decoder in _UNIFORM:
-        with contextlib.suppress(*DECODING_ERRORS):
-            return Batch(*msgspec.structs.astuple(decoder.decode(payload)))
+    """Unknown keys, trailing items and types of event are ignored. It raises only if nothing in it can be read."""
+    for encoding in _ENCODINGS:
+        try:
+            envelope = encoding.batch.decode(payload)
+        except DECODING_ERRORS:
+            continue
+        return Batch(envelope.ts, envelope.events, envelope.dp_rank)
+    return _decode_event_by_event(payload)
+
+
+def unsigned(hashes: Sequence[Hash]) -> list[int]:
+    """As 64-bit integers. A digest is cut to its last 8 bytes, as vLLM cuts it when it sends integers."""
+    return [value & UINT64_MASK if isinstance(value, int) else int.from_bytes(value[-8:]) for value in hashes]
+
+
+def read_frames(frames: Sequence[bytes], *, replayed: bool = False) -> tuple[int, bytes] | None:
+    """The sequence number and the payload, or None at the end of a replay."""
+    counts = (3, 4) if replayed else (3,)  # only newer releases replay the topic
+    if len(frames) not in counts or len(frames[-2]) != SEQUENCE_BYTES:
+        raise MalformedError(f"a message has frames of {[len(frame) for frame in frames[:8]]} bytes")
+    sequence, payload = frames[-2:]
+    if replayed and sequence == END_OF_REPLAY:
+        return None
+    return int.from_bytes(sequence), payload
+
+
+def _decode_event_by_event(payload: bytes) -> Batch:
+    """So that an event that cannot be understood does not cost its neighbours."""
     try:
-        envelope = _MIXED.decode(payload)
+        envelope = _RAW_BATCH.decode(payload)
     except DECODING_ERRORS as error:
         raise MalformedError(str(error)) from None
     events = [event for event in map(_decode_event, envelope.events) if event is not None]
@@ -116,33 +158,18 @@ def decode_batch(payload: bytes) -> Batch:
     return Batch(envelope.ts, events, envelope.dp_rank)
 
 
-def unsigned(hashes: Sequence[Hash]) -> list[int]:
-    return [value & UINT64_MASK if isinstance(value, int) else int.from_bytes(value[-8:]) for value in hashes]
-
-
-def read_frames(frames: Sequence[bytes], *, replayed: bool = False) -> tuple[int, bytes] | None:
-    """The sequence number and the payload, or None at the end of a replay."""
-    if len(frames) not in ((3, 4) if replayed else (3,)) or len(frames[-2]) != 8:
-        raise MalformedError(f"a message has frames of {[len(frame) for frame in frames[:8]]} bytes")
-    return None if replayed and frames[-2] == END_OF_REPLAY else (int.from_bytes(frames[-2]), frames[-1])
-
-
 def _decode_event(raw: msgspec.Raw) -> Event | Unreadable | None:
-    first = memoryview(raw)[0]
-    is_array = first >> 4 == 9 or first in (0xDC, 0xDD)
-    try:
-        event: Event = (_ARRAY if is_array else _MAP).decode(raw)
-    except DECODING_ERRORS as error:
-        return None if _is_of_unknown_kind(raw) else Unreadable(str(error))
-    return event
-
-
-def _is_of_unknown_kind(raw: msgspec.Raw) -> bool:
-    try:
-        plain = msgspec.msgpack.decode(raw)
-    except (*DECODING_ERRORS, TypeError):  # the last for a map whose key is a map
-        return False
-    match plain:
-        case [str(kind), *_] | {"type": str(kind)}:
-            return kind not in _KNOWN
-    return False
+    """None if it is of a type that is not known."""
+    for encoding in _ENCODINGS:
+        try:
+            header = encoding.header.decode(raw)
+        except DECODING_ERRORS:
+            continue
+        if header.type not in _KNOWN_TYPES:
+            return None
+        try:
+            event: Event = encoding.event.decode(raw)
+        except DECODING_ERRORS as error:
+            return Unreadable(str(error))
+        return event
+    return Unreadable("it is neither a map with a `type` nor an array that begins with one")

@@ -1,4 +1,8 @@
-/* Reads lists of token ids without making a Python object of each, which is most of an indexer's work. */
+/* Reads lists of token ids without making a Python object of each, which would be most of an indexer's work.
+ *
+ * Measured on two cores with scripts/compare_dynamo.py's load, against msgspec and array.array, which tokens.py uses
+ * when this is not compiled: /query takes 8 ms rather than 20 for 128k tokens, and a million blocks take 8 to 10 s of
+ * CPU to ingest rather than 16. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>

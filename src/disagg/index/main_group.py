@@ -30,7 +30,7 @@ REMEMBERED = 1024  # removed blocks, at least; a large rank remembers a sixteent
 
 class MainGroup:
     def __init__(self, holders: Sequence[dict[int, int]], bit: int) -> None:
-        self.tiers = [Tier() for _ in range(KEYS_ONLY + 1)]  # with each block its key, or None
+        self.tiers = [Tier() for _ in range(KEYS_ONLY + 1)]  # which keep each block's key, or None
         self.salts: dict[int, int] = {}  # by engine hash, since vLLM names a salt only on a prompt's first block
         self.log = array("Q")  # a row for each key that was worked out. Rows of removed blocks linger
         self._bit = bit
@@ -50,24 +50,29 @@ class MainGroup:
         return self._hashes.get(key, ()) if self._hashes else ()
 
     def store(self, number: int, change: Stored) -> bool:
-        """In that tier. False if it has tokens, and yet some of its blocks are left with no key."""
-        tier = self.tiers[number]
+        """In the tier of that number. False if it has tokens, and yet some of its blocks are left with no key."""
         parent_key = self._parent_key(change)
         is_authoritative = number in (DEVICE, KEYS_ONLY) and parent_key is not None and bool(change.contents)
+        if is_authoritative and parent_key is not None and self._is_all_new(change):
+            self._store_new(number, change, parent_key)
+            return True
         if not is_authoritative and self._is_contradicted(change, parent_key):
             change = change._replace(contents=[])
+        tier = self.tiers[number]
         keys = self._keys_for(change, parent_key, tier.blocks.get if is_authoritative else self._key_of)
         blocks = list(zip(change.hashes, keys, strict=True))
         for other_number, other in enumerate(self.tiers):
             if not other.blocks.keys().isdisjoint(change.hashes):
                 self._correct(other_number, blocks)
+        new_keys = []
         for block, key in blocks:
             is_new = block not in tier.blocks
             if not is_new or change.copies > 1:
                 tier.add_copies(block, change.copies)
             if is_new:
                 tier.blocks[block] = key
-                self._enter(number, key)
+                new_keys.append(key)
+        self._enter(number, new_keys)
         self._list_hashes(blocks)
         if number not in (DEVICE, KEYS_ONLY):
             self.evict(number, tier.overflow())
@@ -115,6 +120,31 @@ class MainGroup:
             return change.parent_key
         return ROOT_KEY if change.parent is None else self._key_of(change.parent)
 
+    def _is_all_new(self, change: Stored) -> bool:
+        """Whether it has one copy of each of its blocks, and no tier has any."""
+        if change.copies != 1 or len(set(change.hashes)) != len(change.hashes):
+            return False
+        return all(tier.blocks.keys().isdisjoint(change.hashes) for tier in self.tiers if tier.blocks)
+
+    def _store_new(self, number: int, change: Stored, key: int) -> None:
+        """Nearly every event comes here, so it works on whole lists. `key` is the parent's."""
+        hashes = change.hashes
+        keys = []
+        for content in change.contents:
+            key = (key * KEY_MULTIPLIER + content) & KEY_MASK
+            keys.append(key)
+        first_parent = hashes[0] if change.parent is None else change.parent
+        rows = [0] * (LOG_WIDTH * len(hashes))
+        for column, values in enumerate((hashes, [first_parent, *hashes[:-1]], change.contents, keys)):
+            rows[column::LOG_WIDTH] = values
+        self.log.fromlist(rows)
+        if change.salt:
+            self.salts.update(dict.fromkeys(hashes, change.salt))
+        self.tiers[number].blocks.update(zip(hashes, keys, strict=True))
+        self._enter(number, keys)
+        self._list_hashes(zip(hashes, keys, strict=True))
+        self._tidy_log()
+
     def _is_contradicted(self, change: Stored, key: int | None) -> bool:
         """Whether its contents, chained onto `key`, miss a key that is known. Then they leave something out."""
         if key is None:
@@ -155,7 +185,7 @@ class MainGroup:
                 self._leave(number, old)
                 self._unlist_hash(block, old)
                 held[block] = key
-                self._enter(number, key)
+                self._enter(number, [key])
 
     def _take_out(self, number: int, block: int) -> None:
         key = self.tiers[number].blocks.pop(block, None)
@@ -163,17 +193,21 @@ class MainGroup:
             self._leave(number, key)
             self._removed[block] = key
 
-    def _enter(self, number: int, key: int | None) -> None:
-        if key is None:
-            return
+    def _enter(self, number: int, keys: Iterable[int | None]) -> None:
+        """List this rank among the holders of each key, in that tier."""
         holders = self._holders[number]
-        ranks = holders.get(key)
-        if ranks is None:
-            holders[key] = self._bit  # which all such blocks share, where `|` would make an int for each
-        elif ranks & self._bit:
-            self._duplicates[number][key] = self._duplicates[number].get(key, 0) + 1
-        else:
-            holders[key] = ranks | self._bit
+        duplicates = self._duplicates[number]
+        bit = self._bit
+        for key in keys:
+            if key is None:
+                continue
+            ranks = holders.get(key)
+            if ranks is None:
+                holders[key] = bit  # which all such blocks share, where `|` would make an int for each
+            elif ranks & bit:
+                duplicates[key] = duplicates.get(key, 0) + 1
+            else:
+                holders[key] = ranks | bit
 
     def _leave(self, number: int, key: int | None) -> None:
         if key is None:

@@ -1,4 +1,7 @@
-"""The index of all ranks that have one block size. main_group.py has the theory."""
+"""The index of all ranks that have one block size, and the lookup of a prompt in it. main_group.py has the theory.
+
+A set of ranks is an int with a bit for each.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,86 +20,116 @@ class Match(NamedTuple):
 
 def bits_of(ranks: int) -> Iterator[int]:
     while ranks:
-        yield (lowest := ranks & -ranks)
+        lowest = ranks & -ranks
+        yield lowest
         ranks ^= lowest
 
 
 class PrefixIndex:
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
-        self.holders: list[dict[int, int]] = [{} for _ in TIERS]
+        self.holders: list[dict[int, int]] = [{} for _ in TIERS]  # for each tier, the ranks that hold each key
         self.ranks: dict[int, RankBlocks] = {}  # by bit
-        self.hybrid_ranks = self.ranks_without_main = (
-            0  # the ranks that have other groups, and those that have only such
-        )
-        self._taken, self._has_bigrams = 0, False
+        self.hybrid_ranks = 0  # those that have a group other than the main one
+        self.ranks_without_main = 0  # those that have only such groups
+        self._taken_bits = 0
+        self._has_bigrams = False
 
     def add(self, bit: int | None = None) -> RankBlocks:
-        bit = bit or ~self._taken & (self._taken + 1)
-        self._taken, self.ranks[bit] = self._taken | bit, RankBlocks(self.block_size, self.holders, bit)
+        """A rank that holds nothing yet. By default it takes the lowest bit that is free."""
+        if bit is None:
+            bit = ~self._taken_bits & (self._taken_bits + 1)
+        self._taken_bits |= bit
+        self.ranks[bit] = RankBlocks(self.block_size, self.holders, bit)
         return self.ranks[bit]
 
     def remove(self, rank: RankBlocks) -> None:
         self.ranks.pop(rank.bit).apply(Cleared())
-        self._taken, self.hybrid_ranks, self.ranks_without_main = (
-            mask & ~rank.bit for mask in (self._taken, self.hybrid_ranks, self.ranks_without_main)
-        )
+        self._taken_bits &= ~rank.bit
+        self.hybrid_ranks &= ~rank.bit
+        self.ranks_without_main &= ~rank.bit
 
     def apply(self, rank: RankBlocks, change: Change) -> bool:
+        """False if its blocks follow one that is not known."""
         is_placed = rank.apply(change)
         if rank.groups:
             self.hybrid_ranks |= rank.bit
-            self.ranks_without_main = self.ranks_without_main & ~rank.bit | rank.bit * (not rank.has_main)
-        self._has_bigrams |= isinstance(change, Stored) and change.bigram
+            if rank.has_main:
+                self.ranks_without_main &= ~rank.bit
+            else:
+                self.ranks_without_main |= rank.bit
+        if isinstance(change, Stored) and change.bigram:
+            self._has_bigrams = True
         return is_placed
 
     def look_up(
         self, packed: bytes, lora: str | None = None, salt: str | None = None, media: Sequence[Sequence[int]] = ()
     ) -> list["PrefixLookup"]:
-        """No rank matches in more than one."""
+        """One lookup, and a second if some rank hashes bigrams. No rank matches in both."""
         seed = tokens.seed_of(lora, salt)
-        kinds = (False, True) if self._has_bigrams else (False,)
-        return [
-            PrefixLookup(self, tokens.content_hashes(packed, self.block_size, seed, bigram=bigram, media=media))
-            for bigram in kinds
-        ]
+        lookups = [PrefixLookup(self, tokens.content_hashes(packed, self.block_size, seed, media=media))]
+        if self._has_bigrams:
+            contents = tokens.content_hashes(packed, self.block_size, seed, bigram=True, media=media)
+            lookups.append(PrefixLookup(self, contents))
+        return lookups
 
 
 class PrefixLookup:
-    """One prompt. Its blocks are hashed only as far as some rank has them."""
+    """One prompt, given as its blocks' content hashes. Those are read only as far as some rank has the blocks."""
 
     def __init__(self, index: PrefixIndex, contents: Iterable[int]) -> None:
-        self._index, self._keys = index, list[int]()
-        self._rest = self._chain(contents)
+        self._index = index
+        self._keys: list[int] = []  # as far as they have been worked out
+        self._further_keys = self._chain(contents)
 
     def main(self, tiers: int = 1) -> list[Match]:
         """How far the main group matches, in the first `tiers`. The longest comes last."""
-        (first, *lower), size = self._index.holders[:tiers], self._index.block_size
-        lower, matches, alive, blocks = list(filter(None, lower)), [], 0, 0
-        for key in itertools.chain(self._keys[:], self._rest):
-            holders = first.get(key, 0)
-            for tier in lower:
+        block_size = self._index.block_size
+        device = self._index.holders[0]
+        lower_tiers = [tier for tier in self._index.holders[1:tiers] if tier]
+        matches = []
+        matching = 0  # the ranks that hold every block so far
+        blocks = 0
+        for key in itertools.chain(self._keys.copy(), self._further_keys):
+            holders = device.get(key, 0)
+            for tier in lower_tiers:
                 holders |= tier.get(key, 0)
-            if holders != alive:
-                if blocks and (holders := holders & alive) != alive:
-                    matches.append(Match(blocks * size, alive ^ holders))
-                alive = holders
-            if not alive:
+            if holders != matching:
+                if blocks:
+                    holders &= matching
+                    if holders != matching:
+                        matches.append(Match(blocks * block_size, matching ^ holders))
+                matching = holders
+            if not matching:
                 return matches
             blocks += 1
-        return [*matches, Match(blocks * size, alive)] if alive else matches
+        if matching:
+            matches.append(Match(blocks * block_size, matching))
+        return matches
 
-    def usable(self, tiers: int = 1, most: int | None = None) -> list[Match]:
-        """How far an engine could really skip. Of the ranks with several groups, only the best `most` count."""
-        index, main = self._index, self.main(tiers)
+    def usable(self, tiers: int = 1, max_hybrid_ranks: int | None = None) -> list[Match]:
+        """How far an engine could really skip. Of the hybrid ranks, those whose main group matches best are counted."""
+        index = self._index
+        main = self.main(tiers)
         if index.ranks_without_main:
-            blocks = len(self._keys) + sum(1 for _ in self._rest)
-            main.insert(0, Match(blocks * index.block_size, index.ranks_without_main))
-        hybrids = ((length, bit) for length, ranks in reversed(main) for bit in bits_of(ranks & index.hybrid_ranks))
-        found = [Match(length, ranks & ~index.hybrid_ranks) for length, ranks in main]
-        for length, bit in itertools.islice(hybrids, most):
-            found.append(Match(index.ranks[bit].usable(self._keys, length // index.block_size, tiers), bit))
-        return [match for match in found if match.tokens and match.ranks]
+            main.insert(0, Match(self._count_blocks() * index.block_size, index.ranks_without_main))
+        matches = [Match(length, ranks & ~index.hybrid_ranks) for length, ranks in main]
+        for length, bit in itertools.islice(self._hybrid_matches(main), max_hybrid_ranks):
+            usable_length = index.ranks[bit].usable(self._keys, length // index.block_size, tiers)
+            matches.append(Match(usable_length, bit))
+        return [match for match in matches if match.tokens and match.ranks]
+
+    def _hybrid_matches(self, main: list[Match]) -> Iterator[Match]:
+        """One for each hybrid rank, the longest first."""
+        for length, ranks in reversed(main):
+            for bit in bits_of(ranks & self._index.hybrid_ranks):
+                yield Match(length, bit)
+
+    def _count_blocks(self) -> int:
+        """This works out every key that is left."""
+        for _ in self._further_keys:
+            pass
+        return len(self._keys)
 
     def _chain(self, contents: Iterable[int]) -> Iterator[int]:
         key = ROOT_KEY

@@ -1,23 +1,24 @@
-"""What the coordinator and its index say to each other: MessagePack, each message after its length."""
+"""The messages between the coordinator and its index sidecar. A worker is known by its row in the registry."""
 
-import asyncio
+import math
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
 from disagg.index.prefixes import Match
 from disagg.index.sockets import Endpoints
 
-Ranks = list[tuple[int, bytes]]
+EncodedMatches = list[tuple[int, bytes]]  # MessagePack has no integer wide enough for a bit of every rank
 
 
 class SidecarSettings(msgspec.Struct):
-    config: str
+    """The first message, and only the first."""
+
+    config: str  # an IndexConfig, as JSON
 
 
 class Follow(msgspec.Struct, tag=True):
-    """With no endpoints, the row's worker has gone."""
+    """Subscribe to this row's worker, in place of any earlier one. With no endpoints, the worker has gone."""
 
     row: int
     endpoints: Endpoints | None = None
@@ -26,34 +27,30 @@ class Follow(msgspec.Struct, tag=True):
 
 class MatchRequest(msgspec.Struct, tag=True):
     number: int
-    tokens: bytes
+    tokens: bytes  # little-endian uint32
     salt: str
 
 
 class MatchReply(msgspec.Struct, tag=True):
-    number: int
-    main: Ranks
-    usable: Ranks
+    number: int  # the request's
+    main: EncodedMatches
+    usable: EncodedMatches
 
 
 class IndexStatuses(msgspec.Struct, tag=True):
+    """Sent unasked, whenever a subscription's status has changed."""
+
     by_row: dict[int, str]
 
 
-Command, Reply = Follow | MatchRequest, MatchReply | IndexStatuses
+ToSidecar = Follow | MatchRequest
+FromSidecar = MatchReply | IndexStatuses
 
 
-def encode_ranks(matches: Iterable[Match]) -> Ranks:
-    return [(tokens, ranks.to_bytes(-(-ranks.bit_length() // 8))) for tokens, ranks in matches]
+def encode_matches(matches: Iterable[Match]) -> EncodedMatches:
+    return [(tokens, ranks.to_bytes(math.ceil(ranks.bit_length() / 8))) for tokens, ranks in matches]
 
 
-def decode_ranks(encoded: Ranks, among: int) -> list[Match]:
+def decode_matches(encoded: EncodedMatches, among: int) -> list[Match]:
+    """Only the ranks whose bits are set in `among` are kept."""
     return [Match(tokens, int.from_bytes(ranks) & among) for tokens, ranks in encoded]
-
-
-def write(writer: asyncio.StreamWriter, message: object) -> None:
-    writer.write(len(data := msgspec.msgpack.encode(message)).to_bytes(4) + data)
-
-
-async def read(reader: asyncio.StreamReader, decoder: "msgspec.msgpack.Decoder[Any]") -> Any:
-    return decoder.decode(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))

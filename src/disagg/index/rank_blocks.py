@@ -4,8 +4,6 @@ The main group is the full-attention one, whose blocks are found by content. Any
 hash as the main block that ends at the same token, and is known by that alone, as its tokens need not line up with it.
 """
 
-import contextlib
-import ctypes
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,15 +12,6 @@ from disagg.index.changes import DEVICE, Change, Removed, Stored
 from disagg.index.main_group import KEYS_ONLY, MainGroup
 from disagg.index.snapshot import Snapshot
 from disagg.index.tiers import OtherGroup
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-
-
-def spare_memory() -> None:
-    """For a process that is only an index. By default glibc keeps the tables that growing dicts have left behind."""
-    with contextlib.suppress(AttributeError):
-        for parameter, value in ((_MMAP_THRESHOLD, 2 * 2**20), (_TRIM_THRESHOLD, 8 * 2**20)):
-            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 class RankBlocks:
@@ -72,7 +61,8 @@ class RankBlocks:
         return Snapshot(self._main, self.groups, has_main=self.has_main, is_bigram=self._is_bigram).changes()
 
     def _store(self, change: Stored) -> bool:
-        self._is_bigram |= change.bigram
+        if change.bigram:
+            self._is_bigram = True
         if change.hit_rule and change.group is not None:
             self._store_in_group(change, change.group, change.hit_rule)
             return True

@@ -11,7 +11,7 @@ from disagg.config.schema import IndexConfig
 from disagg.errors import PeerLostError
 from disagg.index import sockets
 from disagg.index.dumps import Recovered, decode_recovery
-from disagg.index.events import read_frames
+from disagg.index.events import SEQUENCE_BYTES, read_frames
 from disagg.index.sockets import Endpoints
 from disagg.net import bearer
 
@@ -36,8 +36,10 @@ class Recovery:
     """One for all subscriptions, so that their downloads take turns."""
 
     def __init__(self, config: IndexConfig) -> None:
-        self.config, self._turns = config, asyncio.Semaphore(config.downloads)
-        timeout, limits = httpx.Timeout(None, connect=config.connect_timeout), httpx.Limits(max_keepalive_connections=0)
+        self.config = config
+        self._turns = asyncio.Semaphore(config.downloads)
+        timeout = httpx.Timeout(None, connect=config.connect_timeout)
+        limits = httpx.Limits(max_keepalive_connections=0)
         self._http = httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False)
 
     async def replay(self, endpoints: Endpoints, start: int, *, needs_start: bool = False) -> list[tuple[int, bytes]]:
@@ -61,7 +63,7 @@ class Recovery:
         with zmq.asyncio.Socket(sockets.make(zmq.DEALER, str(endpoints.replay), endpoints.secret)) as dealer:
             dealer.rcvhwm = 0
             dealer.connect(str(endpoints.replay))
-            await dealer.send_multipart([b"", replay.wanted.to_bytes(8)])
+            await dealer.send_multipart([b"", replay.wanted.to_bytes(SEQUENCE_BYTES)])
             while replay.size <= MAX_BYTES:
                 patience = self.config.connect_timeout if count < HIGH_WATER_MARK else _LULL_SECONDS
                 try:
@@ -85,7 +87,8 @@ class Recovery:
 
     async def download(self, endpoints: Endpoints, start: int | None, end: int | None) -> Recovered:
         """With no `start`, or one that is too old, it is all that the rank holds, and says so."""
-        url, body = str(endpoints.recover).rstrip("/").removesuffix("/kv_recover") + "/kv_recover", bytearray()
+        url = str(endpoints.recover).rstrip("/").removesuffix("/kv_recover") + "/kv_recover"
+        body = bytearray()
         wanted = {name: value for name, value in (("start", start), ("end", end)) if value is not None}
         headers = bearer.headers(sockets.http_key(endpoints.secret))
         try:
@@ -94,12 +97,13 @@ class Recovery:
                 asyncio.timeout(self.config.recovery_timeout),
                 self._http.stream("GET", url, params=wanted, headers=headers) as response,
             ):
-                async for piece in response.raise_for_status().aiter_bytes():
-                    body += piece
+                async for chunk in response.raise_for_status().aiter_bytes():
+                    body += chunk
                     if len(body) > MAX_BYTES:
                         raise PeerLostError(f"{url} sent over {MAX_BYTES} bytes")
         except (TimeoutError, httpx.HTTPError, httpx.InvalidURL) as error:
-            raise PeerLostError(f"{url} failed: {str(error).partition(chr(10))[0] or 'it timed out'}") from None
+            first_line = str(error).partition("\n")[0]
+            raise PeerLostError(f"{url} failed: {first_line or 'it timed out'}") from None
         return await asyncio.to_thread(decode_recovery, bytes(body))
 
     async def close(self) -> None:

@@ -35,7 +35,7 @@ class Snapshot:
         self._is_bigram = is_bigram
 
     def changes(self) -> Iterator[list[Stored]]:
-        """Each parent comes before its children. A piece may be empty."""
+        """Each parent comes before its children. A list may be empty."""
         for rows in _in_steps(self._parents_first()):
             yield self._main_changes(row for row in rows if row)
         yield from self._keyless_changes()
@@ -122,4 +122,8 @@ def _group_changes(number: int, group: OtherGroup) -> Iterator[list[Stored]]:
 
 def _in_steps(items: Iterable[T]) -> Iterator[list[T]]:
     rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, BLOCKS_PER_STEP)), [])
+    while True:
+        step = list(itertools.islice(rest, BLOCKS_PER_STEP))
+        if not step:
+            return
+        yield step

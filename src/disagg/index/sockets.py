@@ -17,6 +17,9 @@ from zmq.utils import z85
 from disagg.errors import ConfigError
 
 MAX_BATCH_BYTES = 256 * 2**20
+_MAX_REQUEST_BYTES = 4096  # of what a publisher is sent
+_IPC = re.compile(r"ipc://[ -~]{1,100}")
+_HTTP = re.compile(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", re.ASCII)
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
 
 
@@ -28,11 +31,10 @@ class Endpoints:
     secret: str | None = field(default=None, repr=False)
 
     def check(self) -> None:
-        for endpoint in filter(lambda endpoint: endpoint is not None, (self.events, self.replay)):
-            tcp = _TCP.fullmatch(str(endpoint))
-            if not (0 < int(tcp[2]) < 65536 if tcp else re.fullmatch(r"ipc://[ -~]{1,100}", str(endpoint))):
+        for endpoint in (self.events, self.replay):
+            if endpoint is not None and not _is_zmq_endpoint(endpoint):
                 raise ConfigError(f"invalid ZMQ endpoint `{endpoint}`: write it like tcp://10.0.0.5:5557")
-        if self.recover is not None and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", self.recover, re.ASCII):
+        if self.recover is not None and not _HTTP.fullmatch(self.recover):
             raise ConfigError(f"invalid recover endpoint `{self.recover}`: write it like http://10.0.0.5:5757")
 
 
@@ -43,7 +45,7 @@ def http_key(secret: str | None) -> str | None:
 
 @functools.cache
 def context() -> "zmq.Context[Any]":
-    """A subscription takes five descriptors, and a fleet has thousands."""
+    """It raises the limit on open files, as a subscription takes five and an indexer may have thousands of those."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     shared: zmq.Context[Any] = zmq.Context()
@@ -53,12 +55,26 @@ def context() -> "zmq.Context[Any]":
 
 def make(kind: int, endpoint: str, secret: str | None, *, serving: bool = False) -> Any:
     socket = context().socket(kind)
-    socket.linger, socket.ipv6, socket.maxmsgsize = 0, "[" in endpoint, 4096 if serving else MAX_BATCH_BYTES
-    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 30, 10
-    private = secret and z85.encode(hashlib.sha256(b"zmq" + secret.encode()).digest())
-    if private and serving:
-        socket.curve_server, socket.curve_secretkey = True, private
-    elif private:
-        socket.curve_serverkey = zmq.curve_public(private)
+    socket.linger = 0
+    socket.ipv6 = "[" in endpoint
+    socket.maxmsgsize = _MAX_REQUEST_BYTES if serving else MAX_BATCH_BYTES
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = 30  # seconds, as is the next
+    socket.tcp_keepalive_intvl = 10
+    if not secret:
+        return socket
+    server_private_key = z85.encode(hashlib.sha256(b"zmq" + secret.encode()).digest())
+    if serving:
+        socket.curve_server = True
+        socket.curve_secretkey = server_private_key
+    else:
+        socket.curve_serverkey = zmq.curve_public(server_private_key)
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     return socket
+
+
+def _is_zmq_endpoint(endpoint: str) -> bool:
+    tcp = _TCP.fullmatch(endpoint)
+    if tcp:
+        return 0 < int(tcp[2]) < 65536
+    return _IPC.fullmatch(endpoint) is not None

@@ -42,48 +42,68 @@ class _Fetched:
 
     @property
     def last(self) -> int:
-        return self.download.last if self.download else self.batches[-1][0] if self.batches else -1
+        """The sequence number that it leads up to, or -1."""
+        if self.download:
+            return self.download.last
+        return self.batches[-1][0] if self.batches else -1
 
 
 class Subscription:
-    """It is one `rank` if it has a `bit` or gives dumps. Otherwise each batch may name its own."""
+    """It follows one `rank` if it has a `bit` or its publisher gives dumps. Otherwise a batch may name its own."""
 
     def __init__(
         self, index: PrefixIndex, endpoints: Endpoints, recovery: Recovery, *, rank: int = 0, bit: int | None = None
     ) -> None:
-        self.endpoints, self.counts, self._degraded_by = endpoints, Counter[str](), ""  # the last is why it is degraded
-        self._index, self._recovery, self._rank, self._is_one_rank = (
-            index,
-            recovery,
-            rank,
-            bool(bit or endpoints.recover),
-        )
+        self.endpoints = endpoints
+        self.counts = Counter[str]()  # of batches, and of each kind of problem
+        self._index = index
+        self._recovery = recovery
+        self._rank = rank
+        self._is_one_rank = bool(bit or endpoints.recover)
         self._can_recover = bool(endpoints.replay or endpoints.recover)
-        self._queue, self._warned_at = EventQueue(endpoints), dict[str, float]()
-        self.mirrors = {rank: CacheMirror(index, self._report, bit)}
-        self._expected, self._in_doubt, self._has_connected = 0, False, False
+        self._queue = EventQueue(endpoints)
+        self.mirrors = {rank: CacheMirror(index, self._report, bit)}  # by rank
+        self._expected = 0  # the sequence number of the next batch to apply
+        self._last_live = -1  # that of the last one that was received live
+        self._first_digest: int | None = None  # of batch 0, by which a run is recognised
+        self._last_digest: int | None = None  # of the last batch that was applied
+        self._has_connected = False
+        self._in_doubt = False
         self._is_recovering = self._can_recover  # until it is known what the publisher already holds
-        self._first_digest: int | None = None
-        self._last_digest: int | None = None
-        self._last_live, self._retry_at, self._yielded_at = -1, math.inf, 0.0
+        self._degraded_by = ""  # the cause, while it is degraded
+        self._retry_at = math.inf  # when all that the publisher holds is next fetched
+        self._yielded_at = 0.0
+        self._warned_at: dict[str, float] = {}  # by kind of problem
         self._task = asyncio.create_task(self._run())
 
     @property
-    def status(self) -> tuple[str, str]:
-        """And what is wrong, if anything."""
-        for size in filter(None, (mirror.translator.oversized_block for mirror in self.mirrors.values())):
-            return "misconfigured", f"its blocks have {size} tokens, and the index's {self._index.block_size}"
-        return (
-            ("degraded", self._degraded_by)
-            if self._degraded_by
-            else ("recovering" if self._is_recovering else "active", "")
-        )
+    def status(self) -> str:
+        if self._oversized_block():
+            return "misconfigured"
+        if self._degraded_by:
+            return "degraded"
+        return "recovering" if self._is_recovering else "active"
+
+    @property
+    def problem(self) -> str:
+        """Why it is misconfigured or degraded, if it is."""
+        size = self._oversized_block()
+        if size:
+            return f"its blocks have {size} tokens, and the index's {self._index.block_size}"
+        return self._degraded_by
 
     def close(self) -> None:
         self._task.cancel()
         self._queue.close()
         while self.mirrors:
-            self.mirrors.popitem()[1].close()
+            _, mirror = self.mirrors.popitem()
+            mirror.close()
+
+    def _oversized_block(self) -> int | None:
+        for mirror in self.mirrors.values():
+            if mirror.translator.oversized_block:
+                return mirror.translator.oversized_block
+        return None
 
     async def _run(self) -> None:
         while True:
@@ -98,24 +118,38 @@ class Subscription:
 
     async def _step(self) -> None:
         if self._is_recovering and self._has_connected and self._queue.is_empty:
-            return await self._catch_up()
-        try:
-            async with asyncio.timeout(None if self._retry_at == math.inf else self._retry_at - time.monotonic()):
-                await self._queue.wait()
-            is_due = time.monotonic() >= self._retry_at
-        except TimeoutError:
-            is_due = True
-        if is_due:
+            await self._catch_up()
+            return
+        await self._wait_for_work()
+        if time.monotonic() >= self._retry_at:
             await self._resynchronise()
-        elif (frames := self._queue.take()) is None:
-            self._in_doubt, self._is_recovering, self._has_connected = self._expected > 0, self._can_recover, True
-        elif batch := read_frames(frames):
-            await self._on_live(*batch)
-        return None
+        elif not self._queue.is_empty:
+            await self._on_message(self._queue.take())
+
+    async def _wait_for_work(self) -> None:
+        """Until a message is queued or a retry is due."""
+        if not self._queue.is_empty:
+            return
+        timeout = None if self._retry_at == math.inf else self._retry_at - time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._queue.wait()
+
+    async def _on_message(self, frames: list[bytes] | None) -> None:
+        if frames is None:  # a connection was made
+            self._in_doubt = self._expected > 0
+            self._is_recovering = self._can_recover
+            self._has_connected = True
+            return
+        batch = read_frames(frames)
+        if batch:
+            sequence, payload = batch
+            await self._on_live(sequence, payload)
 
     async def _catch_up(self) -> None:
         """An idle publisher says nothing of what it holds, so it is asked, unless a live batch comes first."""
-        fetching, waiting = asyncio.create_task(self._try_to_fetch(None)), asyncio.create_task(self._queue.wait())
+        fetching = asyncio.create_task(self._try_to_fetch(None))
+        waiting = asyncio.create_task(self._queue.wait())
         try:
             await asyncio.wait([fetching, waiting], return_when=asyncio.FIRST_COMPLETED)
             if fetching.done():
@@ -128,24 +162,32 @@ class Subscription:
             waiting.cancel()
 
     async def _on_live(self, sequence: int, payload: bytes) -> None:
-        begins_anew = not sequence and self._last_live >= 0 and xxh3_64_intdigest(payload) != self._first_digest
-        if sequence < self._expected and (
-            self._in_doubt or begins_anew or (self._degraded_by and sequence < self._last_live)
-        ):
+        if self._has_restarted(sequence, payload):
             self._report("restart", "it has restarted, so its blocks are dropped")
             self._forget()
         if sequence > self._expected or (self._in_doubt and self._can_recover):
-            decode_batch(payload)  # or noise could move the sequence
+            decode_batch(payload)  # this raises for noise, which must not move the sequence
             await self._fill_gap(sequence)
         if sequence < self._expected:
             self.counts["repeated"] += 1
         else:
             self._apply(sequence, payload)
-        self._last_live, self._in_doubt, self._is_recovering = sequence, False, False
+        self._last_live = sequence
+        self._in_doubt = False
+        self._is_recovering = False
+
+    def _has_restarted(self, sequence: int, payload: bytes) -> bool:
+        """A live batch that goes backwards may only be one that a recovery has applied already."""
+        if sequence >= self._expected:
+            return False
+        if self._in_doubt or (self._degraded_by and sequence < self._last_live):
+            return True
+        return sequence == 0 and self._last_live >= 0 and xxh3_64_intdigest(payload) != self._first_digest
 
     async def _fill_gap(self, end: int) -> None:
         problem = "recovery stopped short of them" if self._can_recover else "it has no endpoint to recover them from"
-        self.counts["gap"] += end > self._expected
+        if end > self._expected:
+            self.counts["gap"] += 1
         self._is_recovering = True
         try:
             if self._can_recover:
@@ -178,32 +220,41 @@ class Subscription:
         self._schedule_retry()
 
     async def _fetch(self, end: int | None) -> _Fetched:
-        endpoints, start = self.endpoints, self._expected
+        """The batches from the one that is expected, up to `end` if that is given."""
         if self._in_doubt:
-            if not endpoints.recover:
-                batches = await self._recovery.replay(endpoints, start - 1)
-                if batches and (batches[0][0], xxh3_64_intdigest(batches[0][1])) == (start - 1, self._last_digest):
-                    return _Fetched(False, batches[1:])
-            return await self._fetch_whole(complete=False)
+            return await self._fetch_in_doubt()
+        endpoints = self.endpoints
+        start = self._expected
         if endpoints.replay:
             try:
                 batches = await self._recovery.replay(endpoints, start, needs_start=bool(endpoints.recover))
                 if not endpoints.recover or batches or end is None:
-                    return _Fetched(False, batches)
+                    return _Fetched(is_whole=False, batches=batches)
             except DisaggError:
                 if not endpoints.recover:
                     raise
         download = await self._recovery.download(endpoints, start, end)
         return _Fetched(download.is_whole, download=download)
 
-    async def _fetch_whole(self, complete: bool = True) -> _Fetched:
+    async def _fetch_in_doubt(self) -> _Fetched:
+        """The run is the same if its replay still has the last batch that was applied. Otherwise all is fetched."""
+        if not self.endpoints.recover:
+            last = self._expected - 1
+            batches = await self._recovery.replay(self.endpoints, last)
+            if batches:
+                sequence, payload = batches[0]
+                if sequence == last and xxh3_64_intdigest(payload) == self._last_digest:
+                    return _Fetched(is_whole=False, batches=batches[1:])
+        return await self._fetch_whole(needs_start=False)
+
+    async def _fetch_whole(self, *, needs_start: bool = True) -> _Fetched:
         if self.endpoints.recover:
             download = await self._recovery.download(self.endpoints, None, None)
             return _Fetched(download.is_whole or download.last < 0, download=download)
-        batches = await self._recovery.replay(self.endpoints, 0, needs_start=complete)
-        if complete and not batches:
+        batches = await self._recovery.replay(self.endpoints, 0, needs_start=needs_start)
+        if needs_start and not batches:
             raise PeerLostError("its replay no longer goes back to its start")
-        return _Fetched(True, batches)
+        return _Fetched(is_whole=True, batches=batches)
 
     async def _adopt(self, fetched: _Fetched) -> None:
         if fetched.is_whole:
@@ -221,14 +272,16 @@ class Subscription:
             for change in download.changes:
                 self.mirrors[self._rank].apply(change)
                 await self._give_way()
-            self._expected, self._last_digest = max(self._expected, download.last + 1), None
-        self.counts["recovery"] += fetched.last >= 0
+            self._expected = max(self._expected, download.last + 1)
+            self._last_digest = None
+        if fetched.last >= 0:
+            self.counts["recovery"] += 1
         self._in_doubt = False
 
     def _apply(self, sequence: int, payload: bytes) -> None:
         self._expected = sequence + 1
         self._last_digest = xxh3_64_intdigest(payload)
-        if not sequence:
+        if sequence == 0:
             self._first_digest = self._last_digest
         try:
             _, events, rank = decode_batch(payload)
@@ -239,7 +292,7 @@ class Subscription:
             return
         mirror.apply_events(events)
         self.counts["batch"] += 1
-        if self._degraded_by and (not sequence or any(isinstance(event, AllBlocksCleared) for event in events)):
+        if self._degraded_by and (sequence == 0 or any(isinstance(event, AllBlocksCleared) for event in events)):
             self._degraded_by = ""
             self._retry_at = math.inf
         if any(isinstance(event, Unreadable) for event in events):
@@ -262,7 +315,11 @@ class Subscription:
     def _forget(self) -> None:
         for mirror in self.mirrors.values():
             mirror.restart()
-        self._expected, self._last_live, self._in_doubt, self._degraded_by, self._retry_at = 0, -1, False, "", math.inf
+        self._expected = 0
+        self._last_live = -1
+        self._in_doubt = False
+        self._degraded_by = ""
+        self._retry_at = math.inf
 
     def _degrade(self, why: str) -> None:
         for mirror in self.mirrors.values():
@@ -282,6 +339,7 @@ class Subscription:
 
     def _report(self, kind: str, details: str) -> None:
         self.counts[kind] += 1
-        if (now := time.monotonic()) >= self._warned_at.get(kind, -math.inf) + _WARN_SECONDS:
+        now = time.monotonic()
+        if now >= self._warned_at.get(kind, -math.inf) + _WARN_SECONDS:
             self._warned_at[kind] = now
             log.warning("%r: %s (%d so far): %r", self.endpoints.events, kind, self.counts[kind], details)

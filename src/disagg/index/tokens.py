@@ -10,12 +10,15 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 UINT64_MASK = 2**64 - 1
+TOKEN_BYTES = 4
+_DYNAMO_SEED = 1337
 _DIGEST = re.compile("[0-9a-fA-F]{64}")
-_Ids = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+_TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+_Bigram = Annotated[_TokenIds, msgspec.Meta(min_length=2, max_length=2)]
 
 try:
     from disagg.index import _ids
-except ImportError:  # with no compiler, long prompts are read several times slower
+except ImportError:  # it was not compiled. ids.c says what that costs
     _ids = None  # type: ignore[assignment]
 
 
@@ -25,17 +28,22 @@ def pack(tokens: Iterable[int]) -> bytes:
 
 def from_json(raw: msgspec.Raw) -> bytes:
     packed = _ids.from_json(raw) if _ids else None
-    return pack(msgspec.json.decode(raw, type=_Ids)) if packed is None else packed
+    if packed is not None:
+        return packed
+    return pack(msgspec.json.decode(raw, type=_TokenIds))  # which also says what is wrong with a bad list
 
 
 def from_msgpack(raw: msgspec.Raw) -> tuple[bytes, bool]:
     """Also whether they were [token, next] pairs, as SGLang sends under EAGLE. Those give one token more."""
-    if (packed := _ids.from_msgpack(raw) if _ids else None) is not None:
+    packed = _ids.from_msgpack(raw) if _ids else None
+    if packed is not None:
         return packed, False
     with contextlib.suppress(msgspec.ValidationError):
-        return pack(msgspec.msgpack.decode(raw, type=_Ids)), False
-    pairs = msgspec.msgpack.decode(raw, type=list[Annotated[_Ids, msgspec.Meta(min_length=2, max_length=2)]])
-    return pack([*(pair[0] for pair in pairs), pairs[-1][1]]), True
+        return pack(msgspec.msgpack.decode(raw, type=_TokenIds)), False
+    pairs = msgspec.msgpack.decode(raw, type=list[_Bigram])
+    tokens = [pair[0] for pair in pairs]
+    tokens.append(pairs[-1][1])
+    return pack(tokens), True
 
 
 def salt_hash(salt: str | None) -> int:
@@ -45,7 +53,7 @@ def salt_hash(salt: str | None) -> int:
 
 def seed_of(lora: str | None = None, salt: str | None = None) -> int:
     lora_hash = xxh3_64_intdigest(lora.encode()) if lora else 0
-    return (1337 + lora_hash + salt_hash(salt)) & UINT64_MASK
+    return (_DYNAMO_SEED + lora_hash + salt_hash(salt)) & UINT64_MASK
 
 
 def media_hash(identifier: object) -> int:
@@ -61,8 +69,8 @@ def content_hashes(
     packed: bytes, block_size: int, seed: int, *, bigram: bool = False, media: Sequence[Sequence[int]] = ()
 ) -> Iterator[int]:
     """Of each whole block, unchained. `media` has the media hashes of each block, or of the first few."""
-    step = 4 * block_size
-    length = step + 4 if bigram else step
+    step = TOKEN_BYTES * block_size
+    length = step + TOKEN_BYTES if bigram else step
     starts = range(0, len(packed) - length + 1, step)
     for start, hashes in zip(starts, media, strict=False):
         suffix = array.array("Q", sorted(hashes)).tobytes()

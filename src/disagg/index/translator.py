@@ -30,7 +30,7 @@ from disagg.index.events import (
     unsigned,
 )
 
-ReportProblem = Callable[[str, str], None]
+ReportProblem = Callable[[str, str], None]  # takes the kind of problem, and the details
 _MEDIA = {
     **dict.fromkeys(("", "GPU", "DEVICE", "NPU", "XPU", "HPU", "TPU"), DEVICE),
     **dict.fromkeys(("CPU", "CPU_PINNED", "CPU_TIER1"), HOST),
@@ -41,21 +41,24 @@ _WINDOWS = ("sliding_window", "sliding_window_mla")
 
 
 class Translator:
-    """`report` hears the reason and the details whenever it leaves an event out. `salt_of` takes an engine hash."""
+    """It calls `report` whenever it leaves an event out. `salt_of` takes an engine hash."""
 
     def __init__(self, block_size: int, report: ReportProblem, salt_of: Callable[[int], int]) -> None:
         self._size = block_size
         self._report = report
         self._salt_of = salt_of
-        self._main: int | None = None
-        self._kinds: dict[int, str] = {}
+        self._main: int | None = None  # the main group's number, once it is known
+        self._kinds: dict[int, str] = {}  # by group, as are the next two
         self._others: dict[int, HitRule] = {}
-        self._too_large: dict[int, int] = {}
+        self._too_large: dict[int, int] = {}  # block sizes
 
     @property
     def oversized_block(self) -> int | None:
         """The main group's block size on the device, if that is larger than the index's."""
-        return next((size for group, size in self._too_large.items() if self._main in (None, group)), None)
+        for group, size in self._too_large.items():
+            if self._main in (None, group):
+                return size
+        return None
 
     def learn(self, change: Change) -> None:
         """From a change that came some other way."""
@@ -155,16 +158,21 @@ class Translator:
             return known
         window = None
         if kind in _WINDOWS:
-            window = event.kv_cache_spec_sliding_window or (known.window if known else None)
+            window = event.kv_cache_spec_sliding_window or None
+            if window is None and known:
+                window = known.window
         if not (kind in _MAIN or kind == "mamba" or (window or 0) >= 2):
             return None  # a kind that says nothing of hits, or whose rule is not known
-        if not size or (known and size < known.block_size) or (size % self._size and self._size % size):
+        is_partial = size == 0 or (known is not None and size < known.block_size)
+        if is_partial or (size % self._size and self._size % size):
             self._report("partial", f"group {group} has an entry of {size} tokens")
             return None
-        return HitRule(size, window, kind == "mamba")
+        return HitRule(size, window, is_state=kind == "mamba")
 
     def _with_contents(self, event: BlockStored, change: Stored, packed: bytes, bigram: bool) -> Stored:
-        lora = event.lora_name or (f"\0{event.lora_id}" if event.lora_id else None)  # no query can name the second
+        lora = event.lora_name
+        if not lora and event.lora_id:
+            lora = f"\0{event.lora_id}"  # a name that no query gives
         named_salt, media = _extras_of(event)
         parts = event.block_size // self._size
         if parts > 1:
@@ -194,7 +202,7 @@ def _tokens_of(event: BlockStored) -> tuple[bytes, bool]:
 
 
 def _is_filled(event: BlockStored, packed: bytes, bigram: bool) -> bool:
-    count = len(packed) // 4
+    count = len(packed) // tokens.TOKEN_BYTES
     if bigram:
         count -= 1
     return count // event.block_size == len(event.block_hashes)
