@@ -7,6 +7,7 @@ random stores and removals on several ranks, and must give the same scores.
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import random
@@ -21,7 +22,10 @@ import numpy as np
 import psutil
 import zmq
 
-BLOCK, WAVES, EVENTS, BLOCKS = 128, 16, 1024, 64
+BLOCK = 128  # tokens
+BLOCKS = 64  # in an event
+EVENTS = 1024  # in a wave
+WAVES = 16
 rng = np.random.default_rng(0)
 
 
@@ -47,7 +51,8 @@ class Indexer:
         )
         while socket.socket().connect_ex(("127.0.0.1", port)):
             time.sleep(0.05)
-        self._port, self._sequences = port, {}
+        self._port = port
+        self._sequences = {}  # by publisher
         self.reconnect()
 
     def reconnect(self):
@@ -59,18 +64,19 @@ class Indexer:
 
     def follow(self, model, size, instance, rank=0):
         publisher = zmq.Context.instance().socket(zmq.XPUB)
-        publisher.sndhwm, publisher.linger = 0, 0
+        publisher.sndhwm = 0
+        publisher.linger = 0
         endpoint = f"tcp://127.0.0.1:{publisher.bind_to_random_port('tcp://127.0.0.1')}"
         names = {"instance_id": instance, "dp_rank": rank, "model_name": model}
-        assert self.post("/register", json.dumps(names | {"endpoint": endpoint, "block_size": size})) == {
-            "status": "ok"
-        }
+        reply = self.post("/register", json.dumps(names | {"endpoint": endpoint, "block_size": size}))
+        assert reply == {"status": "ok"}
         publisher.recv()
         time.sleep(0.3)
         return publisher
 
     def publish(self, publisher, payload):
-        sequence = self._sequences[publisher] = self._sequences.get(publisher, -1) + 1
+        sequence = self._sequences.get(publisher, -1) + 1
+        self._sequences[publisher] = sequence
         publisher.send_multipart([b"", sequence.to_bytes(8), payload], copy=False)
 
     def await_hit(self, tokens):
@@ -82,12 +88,14 @@ class Indexer:
 def ingest(indexer, waves, longest):
     indexer.reconnect()
     publisher = indexer.follow("big", BLOCK, 1)
-    before, started = indexer.process.memory_info().rss, time.perf_counter()
+    before = indexer.process.memory_info().rss
+    started = time.perf_counter()
     for last_prompt, payloads in waves:
         for payload in payloads:
             indexer.publish(publisher, payload)
         indexer.await_hit(last_prompt)
-    seconds, count = time.perf_counter() - started, WAVES * EVENTS * BLOCKS
+    seconds = time.perf_counter() - started
+    count = WAVES * EVENTS * BLOCKS
     indexer.publish(publisher, longest[1])
     indexer.await_hit(longest[0])
     time.sleep(1)
@@ -95,29 +103,62 @@ def ingest(indexer, waves, longest):
     return f"{count / seconds:,.0f} blocks/s, {(rss - before) / count:.0f} B/block, RSS {rss >> 20} MiB"
 
 
-def compare_scores(indexers):
-    """Leaves are removed first, as engines do."""
-    for indexer in indexers:
+def tokens_of(prompt):
+    """A block of four equal tokens for each value."""
+    return [value for value in prompt for _ in range(4)]
+
+
+def store_and_evict(held, prompt, chance):
+    """The events of a rank that stores `prompt` and then, as engines do, evicts a leaf. `held` has its prefixes."""
+    known = len(prompt)
+    while known and prompt[:known] not in held:
+        known -= 1
+    new = [prompt[:count] for count in range(known + 1, len(prompt) + 1)]
+    events = []
+    if new:
+        parent = hash(prompt[:known]) if known else None
+        events.append(stored([hash(prefix) for prefix in new], parent, tokens_of(prompt[known:]), 4))
+    held.update(new)
+    leaf = chance.choice(sorted(held - {prefix[:-1] for prefix in held}))
+    held.remove(leaf)
+    events.append({"type": "BlockRemoved", "block_hashes": [hash(leaf)], "medium": "GPU"})
+    return events
+
+
+def compare_scores(ours, theirs):
+    chance = random.Random(0)
+    held = {(instance, rank): set() for instance in (2, 3, 4) for rank in (0, 1)}
+    publishers = {}
+    for indexer in (ours, theirs):
         indexer.reconnect()
-    choose, held = random.Random(0), {(instance, rank): set() for instance in (2, 3, 4) for rank in (0, 1)}
-    publishers = {(i, key): indexer.follow("small", 4, *key) for i, indexer in enumerate(indexers) for key in held}
-    prompts = [tuple(choose.choices(range(3), k=choose.randint(1, 8))) for _ in range(2000)]
+        for instance, rank in held:
+            publishers[indexer, instance, rank] = indexer.follow("small", 4, instance, rank)
+    prompts = [tuple(chance.choices(range(3), k=chance.randint(1, 8))) for _ in range(2000)]
     for prompt in prompts[:1500]:
-        blocks = held[key := choose.choice(list(held))]
-        known = next(count for count in range(len(prompt), -1, -1) if not count or prompt[:count] in blocks)
-        new = [prompt[:count] for count in range(known + 1, len(prompt) + 1)]
-        tokens, parent = [token for token in prompt[known:] for _ in range(4)], hash(prompt[:known]) if known else None
-        blocks.update(new)
-        leaf = choose.choice(sorted(blocks - {block[:-1] for block in blocks}))
-        blocks.remove(leaf)
-        events = [stored(list(map(hash, new)), parent, tokens, 4)] * bool(new)
-        events.append({"type": "BlockRemoved", "block_hashes": [hash(leaf)], "medium": "GPU"})
-        for i, indexer in enumerate(indexers):
-            indexer.publish(publishers[i, key], msgspec.msgpack.encode([1.0, events, key[1]]))
+        instance, rank = chance.choice(list(held))
+        events = store_and_evict(held[instance, rank], prompt, chance)
+        for indexer in (ours, theirs):
+            indexer.publish(publishers[indexer, instance, rank], msgspec.msgpack.encode([1.0, events, rank]))
     time.sleep(2)
-    bodies = [query([token for token in prompt for _ in range(4)], "small") for prompt in prompts]
-    answers = [[indexer.post("/query", body) for indexer in indexers] for body in bodies]
-    return f"{sum(ours == theirs for ours, theirs in answers)} of {len(answers)} whole replies are equal"
+    equal = 0
+    for prompt in prompts:
+        body = query(tokens_of(prompt), "small")
+        if ours.post("/query", body) == theirs.post("/query", body):
+            equal += 1
+    return f"{equal} of {len(prompts)} whole replies are equal"
+
+
+def time_queries(indexers, tokens):
+    """Each one's median, in ms. They take turns of 25 queries."""
+    body = query(tokens)
+    times = {name: [] for name in indexers}
+    for indexer in indexers.values():
+        indexer.reconnect()
+    for _, name, _ in itertools.product(range(20), indexers, range(25)):
+        started = time.perf_counter()
+        assert indexers[name].post("/query", body)["scores"]["1"]["0"] == len(tokens)
+        times[name].append((time.perf_counter() - started) * 1e3)
+    return {name: round(statistics.median(ms), 2) for name, ms in times.items()}
 
 
 def wave():
@@ -126,7 +167,8 @@ def wave():
     return tokens, [*payloads, last]
 
 
-waves, longest = [wave() for _ in range(WAVES)], prompt_and_batch(1024)
+waves = [wave() for _ in range(WAVES)]
+longest = prompt_and_batch(1024)
 commands = {
     "disagg": [sys.executable, "-m", "disagg", "indexer"],
     "Dynamo": [sys.argv[1], "-c", "import sys, dynamo._core as core; core.run_kv_indexer(sys.argv[1:])"],
@@ -140,15 +182,6 @@ with contextlib.ExitStack() as stack:
         stack.callback(indexers[name].process.kill)
         print(f"{name}: {ingest(indexers[name], waves, longest)}", flush=True)
     for tokens in (waves[3][0], longest[0]):
-        body, times = query(tokens), {name: [] for name in indexers}
-        for indexer in indexers.values():
-            indexer.reconnect()
-        for name in [name for _ in range(20) for name in indexers for _ in range(25)]:
-            started = time.perf_counter()
-            assert indexers[name].post("/query", body)["scores"]["1"]["0"] == len(tokens)
-            times[name].append((time.perf_counter() - started) * 1e3)
-        print(
-            f"/query p50, {len(tokens)} tokens:", {name: round(statistics.median(ms), 2) for name, ms in times.items()}
-        )
-    print(compare_scores([indexers["disagg"], indexers["Dynamo"]]), flush=True)
+        print(f"/query p50, {len(tokens)} tokens: {time_queries(indexers, tokens)}", flush=True)
+    print(compare_scores(indexers["disagg"], indexers["Dynamo"]), flush=True)
 os._exit(0)  # past the publishers' sockets

@@ -5,6 +5,7 @@ first token of a 2,048-token SmolLM2 prompt on a worker that has never seen it, 
 """
 
 import contextlib
+import itertools
 import statistics
 import sys
 import tempfile
@@ -28,8 +29,10 @@ TOKENS = 131_072
 
 
 def time_lookups(backend):
-    store, asked = StoredKeys(V4, TOKENS), []
-    backend.put(dict.fromkeys(store.keys(masked := store.masked()), bytes(64)))
+    store = StoredKeys(V4, TOKENS)
+    masked = store.masked()
+    backend.put(dict.fromkeys(store.keys(masked), bytes(64)))
+    asked = []
 
     def exists(keys):
         asked.append(len(keys))
@@ -45,8 +48,9 @@ def time_lookups(backend):
         "masked": lambda: in_one_trip(masked),  # the mask is made beforehand, in its favour
         "unmasked": lambda: in_one_trip(store.spans),
     }
-    times, counts = {name: [] for name in ways}, {}
-    for name in [name for _ in range(10) for name in ways for _ in range(5)]:
+    times = {name: [] for name in ways}
+    counts = {}
+    for _, name, _ in itertools.product(range(10), ways, range(5)):
         asked.clear()
         started = time.perf_counter()
         assert ways[name]() == TOKENS
@@ -72,14 +76,16 @@ def time_first_tokens(folder, backend):
         for seed in range(2):
             ask(prompt_of(40, seed))
         for seed in range(1 if backend == "none" else 2):
-            (first, token), (repeat, same) = ask(prompt_of(2048, seed)), ask(prompt_of(2048, seed))
+            first, token = ask(prompt_of(2048, seed))
+            repeat, same = ask(prompt_of(2048, seed))
             assert token == same
             print(f"{backend}: first {first}, repeated {repeat}", flush=True)
 
 
 with tempfile.TemporaryDirectory() as folder:
+    address = free_address()
     with (
-        mooncake(write_config(Path(folder), store={"size": "256MiB"}), address := free_address()),
+        mooncake(write_config(Path(folder), store={"size": "256MiB"}), address),
         contextlib.closing(MooncakeBackend(address, "tcp", 60)) as backend,
     ):
         time_lookups(backend)

@@ -49,7 +49,7 @@ class Trace:
     problems: list[str]  # the first few, each with its file and line
 
 
-class _Request(NamedTuple):
+class _TraceLine(NamedTuple):
     line: int
     timestamp: float
     tokens: int
@@ -60,8 +60,11 @@ class _Request(NamedTuple):
     def block_sizes(self) -> range:
         """Those that give this many ids, whether or not a last, partial block has one."""
         count = len(self.blocks)
-        largest = MAX_BLOCK_SIZE if count < 2 else max((self.tokens - 1) // (count - 1), self.tokens // count)
-        return range(self.tokens // (count + 1) + 1, min(largest, MAX_BLOCK_SIZE) + 1)
+        smallest = self.tokens // (count + 1) + 1
+        largest = MAX_BLOCK_SIZE
+        if count >= 2:
+            largest = min(largest, max((self.tokens - 1) // (count - 1), self.tokens // count))
+        return range(smallest, largest + 1)
 
 
 def read_trace(path: Path, block_size: int | None = None, time_unit: str | None = None) -> Trace:
@@ -70,7 +73,8 @@ def read_trace(path: Path, block_size: int | None = None, time_unit: str | None 
     problems = {}  # by line
     has_zero_bytes = False
     for number, line in enumerate(_lines(path), 1):
-        has_zero_bytes |= "\0" in line
+        if "\0" in line:
+            has_zero_bytes = True
         if line.strip(" \t\n\ufeff[],"):
             try:
                 requests.append(_request(number, line))
@@ -112,7 +116,7 @@ def _lines(path: Path) -> Iterator[str]:
         raise ConfigError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _request(number: int, line: str) -> _Request:
+def _request(number: int, line: str) -> _TraceLine:
     try:
         fields = json.loads(line.strip(" \t\n\ufeff").removesuffix(","))
     except json.JSONDecodeError as error:
@@ -128,7 +132,7 @@ def _request(number: int, line: str) -> _Request:
         raise ValueError("hash_ids must be a list of ids")
     names = (str(block).removesuffix(".0").encode(errors="replace") for block in ids)
     is_bailians = "chat_id" in fields and "parent_chat_id" in fields
-    return _Request(number, timestamp, int(tokens), list(map(xxh3_64_intdigest, names)), is_bailians)
+    return _TraceLine(number, timestamp, int(tokens), list(map(xxh3_64_intdigest, names)), is_bailians)
 
 
 def _number(fields: dict[str, Any], name: str) -> float:
@@ -143,11 +147,11 @@ def _number(fields: dict[str, Any], name: str) -> float:
     return number
 
 
-def _counts(request: _Request) -> str:
+def _counts(request: _TraceLine) -> str:
     return f"it has {len(request.blocks)} hash_ids for {request.tokens} tokens"
 
 
-def _block_size(path: Path, requests: Sequence[_Request], given: int | None) -> int:
+def _block_size(path: Path, requests: Sequence[_TraceLine], given: int | None) -> int:
     """The one that most lines fit. Among equals it is the format's own, or else the only power of two."""
     fits = _fitting_lines(requests)
     most = int(fits.max())
@@ -177,7 +181,7 @@ def _block_size(path: Path, requests: Sequence[_Request], given: int | None) -> 
     return likely[0]
 
 
-def _fitting_lines(requests: Sequence[_Request]) -> NDArray[np.int64]:
+def _fitting_lines(requests: Sequence[_TraceLine]) -> NDArray[np.int64]:
     """By block size."""
     steps = np.zeros(MAX_BLOCK_SIZE + 2, np.int64)
     for request in requests:
@@ -188,7 +192,7 @@ def _fitting_lines(requests: Sequence[_Request]) -> NDArray[np.int64]:
     return steps.cumsum()
 
 
-def _time_unit(path: Path, requests: Sequence[_Request]) -> str:
+def _time_unit(path: Path, requests: Sequence[_TraceLine]) -> str:
     timestamps = [request.timestamp for request in requests]
     first = min(timestamps)
     span = max(timestamps) - first
