@@ -157,6 +157,8 @@ def test_python_and_the_connectors_json_expand_a_secret_too():
         "hunter2",
         "decode: {vllm_args: --hf-token hunter2}",
         "decode: {vllm_args: [--api_key=hunter2]}",
+        "decode: {vllm_args: [--hf-tok=hunter2]}",
+        "decode: {vllm_args: [--api-k, hunter2]}",
     ],
 )
 def test_no_error_about_a_file_shows_a_secret(load, text):

@@ -40,6 +40,7 @@ Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 SECRET_KEYS = ("gateway.api_key", "index.api_key", "security.token")
 LEFT_TO_VLLM = ("block_size", "cache_size", "chunk_tokens", "prefix_cache", "max_requests")  # unless they are set
+_SHORTEST_FLAG = len("--hf-t")
 LONGEST_MATCH = 8  # tokens that the n-gram drafter compares
 
 
@@ -74,7 +75,7 @@ def _vllm_option(arguments: tuple[str, ...], flag: str) -> str | None:
     found = None
     for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
         name, _, value = argument.replace(" ", "=", 1).partition("=")
-        if name.replace("_", "-") != flag:
+        if len(name) < _SHORTEST_FLAG or not flag.startswith(name.replace("_", "-")):  # vLLM takes abbreviations
             continue
         if value or not following.startswith("--"):
             found = value or following
@@ -427,7 +428,7 @@ class Config(Section):
     def _omit_what_vllm_chooses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         data: dict[str, Any] = serialize(self)
         if self.leaves_dtype_to_vllm:
-            del data["model"]["dtype"]
+            data.get("model", {}).pop("dtype", None)
         return data
 
     @property

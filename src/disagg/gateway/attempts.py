@@ -5,6 +5,7 @@ decode worker is lost starts again with its answer so far as part of the prompt,
 """
 
 from disagg.errors import DisaggError
+from disagg.gateway.vllm_seeds import must_start_over
 from disagg.index.tokens import pack
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
@@ -69,6 +70,9 @@ class Attempts:
             report.ClearField("handoff_id")
             report.ClearField("prefill_worker")
             pairing.CopyFrom(offered)
+            if must_start_over(self.job):
+                pairing.ClearField("prefill")
+                pairing.ClearField("ticket")
             return True
         report.handoff_id, report.prefill_worker = pairing.ticket.handoff_id, pairing.prefill.id
         pairing.ClearField("prefill")

@@ -23,6 +23,7 @@ from disagg.errors import (
     UnavailableError,
 )
 from disagg.gateway.vllm_http import VllmClient
+from disagg.gateway.vllm_seeds import must_start_over, start_over
 from disagg.net import rpc, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import worker_pb2
@@ -76,7 +77,10 @@ class VllmWorkers:
             sources, ticket = list(pairing.prefill.transfer_addresses), pairing.ticket
             offer = Offer(remote_request_id=ticket.handoff_id, remote_num_tokens=ticket.cut, remote_sources=sources)
             call = PrefillStub(self._channels.to(pairing.prefill)).Prefill(wire.prefill_request(request))
-        tokens = self._http.decode(request, offer and offer.signed(self._security))
+        if must_start_over(request):
+            tokens = start_over(self._http, request)
+        else:
+            tokens = self._http.decode(request, offer and offer.signed(self._security))
         try:
             try:
                 with self._recomputing(pairing):

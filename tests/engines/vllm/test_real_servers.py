@@ -29,6 +29,12 @@ def text():
     return transformers.AutoTokenizer.from_pretrained(SMOL).encode(" ".join((ROOT / "LICENSE").read_text().split()))
 
 
+def kill_worker(launcher, name):
+    worker = next(child for child in launcher.children() if name in child.cmdline())
+    for process in (*worker.children(recursive=True), worker):
+        process.kill()
+
+
 def save_with_random_weights(config, tokenizer, folder):
     transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     torch.manual_seed(0)
@@ -190,6 +196,27 @@ def test_verify_passes_vllm_pools(tmp_path, sections):
     assert json.loads(result.stdout)["passed"], result.stdout
 
 
+def test_a_seeded_answer_is_the_same_when_its_decode_server_dies(tmp_path, text):
+    sections = {"model": FLOAT32, "prefill": VLLM, "decode": VLLM | {"workers": 2}}
+    body = greedy(text[:40], 60) | {"temperature": 1, "seed": 5}
+    with up(write_config(tmp_path, **sections)) as (launcher, url):
+        http = httpx.Client(base_url=url, timeout=240, trust_env=False)
+        unbroken = http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+        eventually(lambda: not any(worker["requests"] for worker in http.get("/status").json()["workers"]))
+        chunks = []
+        with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream:
+            for line in stream.iter_lines():
+                if not line.startswith("data: {"):
+                    continue
+                chunks.append(json.loads(line.removeprefix("data: ")))
+                if len(chunks) == 5:
+                    workers = http.get("/status").json()["workers"]
+                    busy = next(w["id"] for w in workers if w["id"].startswith("decode") and w["requests"])
+                    kill_worker(launcher, busy)
+    assert "".join(choice["text"] for chunk in chunks for choice in chunk["choices"]) == unbroken
+    assert chunks[-1]["disagg"]["resumes"] == 1
+
+
 def test_a_guarded_cluster_routes_by_vllms_events_and_outlives_a_server(tmp_path, text):
     sections = {"model": FLOAT32, "prefill": VLLM | {"workers": 2}, "decode": VLLM, "security": {"token": "sesame"}}
     with up(write_config(tmp_path, **sections)) as (launcher, url):
@@ -202,8 +229,6 @@ def test_a_guarded_cluster_routes_by_vllms_events_and_outlives_a_server(tmp_path
         first, *later = (ask(text[:96] + text[start : start + 40]) for start in (200, 300, 400))
         assert {(r["prefill_worker"], r["prefill_cached_tokens"]) for r in later} == {(first["prefill_worker"], 96)}
 
-        lost = next(child for child in launcher.children() if first["prefill_worker"] in child.cmdline())
-        for process in (*lost.children(recursive=True), lost):
-            process.kill()
+        kill_worker(launcher, first["prefill_worker"])
         after = ask(text[:96] + text[500:540])
     assert (after["prefill_worker"] != first["prefill_worker"], after["fallback"]) == (True, None)
