@@ -63,7 +63,7 @@ class Worker:
         events = f"tcp://127.0.0.1:{self.publisher.bind_to_random_port('tcp://127.0.0.1', 20000, 30000)}"
         peer = pb.Peer(id=str(number), incarnation="1", address=monitor)
         role = pb.ROLE_DECODE if number % 2 else pb.ROLE_PREFILL
-        self.description = pb.Worker(peer=peer, role=role, layout=SIDE.layout, max_tokens=2**17, probes=True)
+        self.description = pb.Worker(peer=peer, role=role, layout=SIDE.layout, max_tokens=2**17)
         self.description.events.CopyFrom(pb.EventSource(events=events, block_size=BLOCK))
 
     async def live(self, stub):

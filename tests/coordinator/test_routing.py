@@ -24,6 +24,8 @@ def join(registry, name, dtype="bfloat16", max_tokens=1000, incarnation="first",
         )
     )
     registry.beat(member, pb.Load(**load))
+    for pair in registry.begin_probes(0.0, len(registry.unproven)):
+        registry.end_probe(pair, None, 0.0)
 
 
 def cluster(**workers):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from support.channels import open_channel
 from support.forwarder import Forwarder
 from support.local import LocalCluster, free_address, greedy
 from support.oracle import assert_as_generate, generate, prompt_of
@@ -19,6 +20,7 @@ from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
 from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.server import serve_worker
+from disagg.gateway.cluster_client import ClusterClient, RetryableHandoffError
 from disagg.net.addresses import bind
 from disagg.v1 import contract_pb2, coordinator_pb2, worker_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
@@ -143,6 +145,26 @@ def test_a_ticket_for_a_worker_that_has_restarted_on_its_port_is_stale(llama):
         (reply,) = DecodeStub(grpc.insecure_channel(old.decode.address)).Generate(request)
         assert (reply.failure.kind, reply.failure.violation) == (contract_pb2.Failure.KIND_CONTRACT, "END_MISMATCH")
         assert cluster.is_idle()
+
+
+def test_a_direct_caller_of_the_workers_is_told_that_its_handoff_failed(llama):
+    """`disagg verify` is such a caller. It retries nothing, and must not take the failure for a token."""
+
+    async def generate(config, pairing):
+        client = ClusterClient(config)
+        try:
+            return [
+                reply async for reply in client.generate(worker_pb2.GenerateRequest(pairing=pairing, tokens=PROMPT))
+            ]
+        finally:
+            await client.close()
+
+    with LocalCluster(llama) as cluster, open_channel(cluster.config.coordinator.address) as channel:
+        pairing = CoordinatorStub(channel).Pair(coordinator_pb2.PairRequest(prompt_tokens=len(PROMPT))).pairing
+        cluster.stop("prefill-0")
+        with pytest.raises(RetryableHandoffError, match=r"was lost|did not answer"):
+            cluster.run(generate(cluster.config, pairing))
+        eventually(cluster.is_idle)
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

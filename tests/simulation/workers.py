@@ -108,9 +108,7 @@ class Worker(Process):
             id=name, incarnation=str(next(self.world.numbers)), transfer_addresses=addresses
         )
         role = coordinator_pb2.ROLE_PREFILL if isinstance(self, Prefill) else coordinator_pb2.ROLE_DECODE
-        self.description = coordinator_pb2.Worker(
-            peer=self.peer, role=role, layout=declared, max_tokens=LONGEST, probes=True
-        )
+        self.description = coordinator_pb2.Worker(peer=self.peer, role=role, layout=declared, max_tokens=LONGEST)
         self._register()
 
     def clock(self):

@@ -127,7 +127,7 @@ class Registry:
     def doubt(self, pairing: pb.Pairing) -> None:
         """Its handoff has failed, so later requests keep off that pair until it passes a probe again."""
         prefill, decode = self.find(pairing.prefill), self.find(pairing.decode)
-        if prefill and decode and prefill in decode.partners and decode.worker.probes:
+        if prefill and decode and prefill in decode.partners:
             self.unproven[pair := decode.pairs[prefill]] = None
             pair.set_serving(False)
             pair.probe_at = 0.0
@@ -173,5 +173,3 @@ class Registry:
                 for pair in itertools.islice(fitting, wanted - len(member.pairs)):
                     pair.prefill.pairs[pair.decode] = pair.decode.pairs[pair.prefill] = pair
                     self.unproven[pair] = None
-                    if not pair.decode.worker.probes:
-                        self.end_probe(pair, None, 0.0)

@@ -30,7 +30,6 @@ _IDLE_SECONDS = 0.25  # that a draining worker must stay empty, for requests tha
 def describe_worker(
     peer: pb.Peer, role: Role, layout: Layout, max_tokens: int, checkpoint: Checkpoint, capacity: int
 ) -> pb.Worker:
-    peer.takes_pings = True
     return pb.Worker(
         peer=peer,
         role=pb.ROLE_PREFILL if role == "prefill" else pb.ROLE_DECODE,
@@ -39,7 +38,6 @@ def describe_worker(
         max_tokens=max_tokens,
         model=pb.Model(name=checkpoint.name, config_digest=checkpoint.config_digest),
         capacity=capacity,
-        probes=role == "decode",
     )
 
 

@@ -16,7 +16,6 @@ class Attempts:
 
     def __init__(self, job: pb.GenerateRequest, model: coordinator_pb2.Model, retries: int) -> None:
         self.job, self._model, self._most = job, model, retries
-        job.may_retry = True
         self._report = pb.Report()  # what no one worker knows
         self._lost: list[coordinator_pb2.Peer] = []
         self._failed_handoffs = self._lost_decodes = 0  # since the last token

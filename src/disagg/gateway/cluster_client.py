@@ -23,6 +23,10 @@ from disagg.v1.worker_pb2 import GenerateReply, GenerateRequest, Report
 from disagg.v1.worker_pb2_grpc import DecodeStub
 
 
+class RetryableHandoffError(DisaggError):
+    """A handoff failed, but the decode worker is well and its blocks are free. Another prefill worker may be tried."""
+
+
 class ClusterClient:
     def __init__(self, config: Config) -> None:
         self._coordinator, self._timeout = config.coordinator.address, config.transfer.stall_timeout
@@ -49,21 +53,18 @@ class ClusterClient:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply, None]:
         """Closing the generator cancels the request on both workers."""
         pairing, known = request.pairing, Report()
-        offer = None
         try:
             offer = await self._vllm.prefill(request, known) if pairing.prefill.http_address else None
         except RequestError:
             raise
         except DisaggError as error:
-            if request.may_retry:
-                yield GenerateReply(retry=wire.encode_failure(error))
-                return
-            pairing.ClearField("prefill")
-            pairing.fallback = str(error)
+            raise RetryableHandoffError(str(error)) from None
         replies = self._vllm.decode(request, offer) if pairing.decode.http_address else self._decode(request)
         try:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
+                    if reply.HasField("retry"):
+                        raise RetryableHandoffError(reply.retry.message)
                     if reply.HasField("token"):
                         offer = None
                         reply.token.report.MergeFrom(known)

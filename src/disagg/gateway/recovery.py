@@ -10,8 +10,7 @@ from collections.abc import Callable
 from disagg.config.schema import RecoveryConfig
 from disagg.errors import DisaggError, PeerLostError, RequestError, UnavailableError
 from disagg.gateway.attempts import Attempts
-from disagg.gateway.cluster_client import ClusterClient
-from disagg.net import wire
+from disagg.gateway.cluster_client import ClusterClient, RetryableHandoffError
 from disagg.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -62,12 +61,13 @@ async def _pair_again(
 async def _attempt(cluster: ClusterClient, attempts: Attempts, deliver: Callable[[pb.Token], bool]) -> bool:
     """False if its handoff failed."""
     (job := pb.GenerateRequest()).CopyFrom(attempts.job)
-    async with cluster.watching(job.pairing.decode), contextlib.aclosing(cluster.generate(job)) as replies:
-        async for reply in replies:
-            if reply.HasField("retry"):
-                attempts.handoff_failed(wire.decode_failure(reply.retry))
-                return False
-            attempts.deliver(reply.token)
-            if deliver(reply.token):
-                return True
+    try:
+        async with cluster.watching(job.pairing.decode), contextlib.aclosing(cluster.generate(job)) as replies:
+            async for reply in replies:
+                attempts.deliver(reply.token)
+                if deliver(reply.token):
+                    return True
+    except RetryableHandoffError as error:
+        attempts.handoff_failed(error)
+        return False
     raise PeerLostError(f"{job.pairing.decode.id} ended a request without finishing it")

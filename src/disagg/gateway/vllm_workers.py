@@ -89,7 +89,7 @@ class VllmWorkers:
             except DisaggError as error:
                 if (cause := await self._cause(request, error)) is None:
                     raise
-                if not request.may_retry or isinstance(cause, ContractError | HandoffTimeoutError | OverloadedError):
+                if isinstance(cause, ContractError | HandoffTimeoutError | OverloadedError):
                     raise cause from None
                 yield GenerateReply(retry=wire.encode_failure(cause))
                 return

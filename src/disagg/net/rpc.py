@@ -18,7 +18,6 @@ from disagg.net.addresses import bind, check_exposure, is_loopback, numeric, rea
 from disagg.v1.coordinator_pb2 import Peer
 
 MAX_MESSAGE_BYTES = 256 * 2**20
-_PING_INTERVAL = "grpc.keepalive_time_ms"
 _REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the call does not carry this cluster's security.token"
 
 
@@ -40,7 +39,7 @@ class Network:
             ("grpc.max_reconnect_backoff_ms", 1000),
             ("grpc.min_reconnect_backoff_ms", milliseconds),  # despite its name, how long connecting may take
             ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's backoff
-            (_PING_INTERVAL, milliseconds // 4),
+            ("grpc.keepalive_time_ms", milliseconds // 4),
             ("grpc.keepalive_timeout_ms", milliseconds),
             ("grpc.http2.ping_timeout_ms", milliseconds),
             ("grpc.http2.max_pings_without_data", 0),
@@ -54,9 +53,8 @@ class Network:
     def channel(self, address: str) -> grpc.Channel:
         return cast(grpc.Channel, self._channel(grpc, address))
 
-    def async_channel(self, address: str, pings: bool = True) -> grpc.aio.Channel:
-        """A server with gRPC's default settings hangs up on a caller that `pings`."""
-        return cast(grpc.aio.Channel, self._channel(grpc.aio, address, pings))
+    def async_channel(self, address: str) -> grpc.aio.Channel:
+        return cast(grpc.aio.Channel, self._channel(grpc.aio, address))
 
     def server(self, threads: ThreadPoolExecutor) -> grpc.Server:
         return grpc.server(threads, options=self._options, interceptors=[_Guard(self._token)] if self._token else [])
@@ -89,8 +87,8 @@ class Network:
             raise SettingError(key, f"cannot listen on {address}. Choose another address or port.") from None
         return reachable(join_address(host_of(address), port), advertise)
 
-    def _channel(self, api: Any, address: str, pings: bool = True) -> object:
-        options = [option for option in self._options if pings or option[0] != _PING_INTERVAL]
+    def _channel(self, api: Any, address: str) -> object:
+        options = self._options
         target = f"dns:///{address}"  # or a host called `unix` would name a socket file
         if self._credentials:
             channel = api.secure_channel(target, self._credentials[1], options + self._name)
@@ -111,7 +109,7 @@ class Channels:
     def to(self, peer: Peer) -> grpc.aio.Channel:
         """A restarted worker gets a new channel, since the old one would be backing off."""
         run, known = (peer.address, peer.incarnation), self._channels.pop(peer.id, None)
-        channel = known[1] if known and known[0] == run else self._network.async_channel(peer.address, peer.takes_pings)
+        channel = known[1] if known and known[0] == run else self._network.async_channel(peer.address)
         self._channels[peer.id] = run, channel
         if len(self._channels) > self.LIMIT:
             del self._channels[next(iter(self._channels))]

@@ -59,7 +59,7 @@ def decode_layout(message: pb.Layout) -> Layout:
             spec.block_size,
             spec.window if spec.HasField("window") else None,
             cast(Any, spec.kind),
-            spec.window_alignment or 1,
+            spec.window_alignment,
         )
 
     for field, count, limit in (

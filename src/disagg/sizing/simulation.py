@@ -110,6 +110,8 @@ class Simulation:
         )
         member = self._registry.register(worker)
         self._registry.beat(member, pb.Load())
+        for pair in self._registry.begin_probes(0.0, len(self._registry.unproven)):
+            self._registry.end_probe(pair, None, 0.0)
         return member
 
     def _route(self, arrival: Arrival) -> None:

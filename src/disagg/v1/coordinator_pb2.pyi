@@ -26,20 +26,18 @@ class Sizes(_message.Message):
     def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address", "takes_pings")
+    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    TAKES_PINGS_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     address: str
     transfer_addresses: _containers.RepeatedScalarFieldContainer[str]
     http_address: str
-    takes_pings: bool
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., http_address: _Optional[str] = ..., takes_pings: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., http_address: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "config_digest")
@@ -50,7 +48,7 @@ class Model(_message.Message):
     def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "probes", "events")
+    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "events")
     PEER_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -58,7 +56,6 @@ class Worker(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
-    PROBES_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
@@ -67,9 +64,8 @@ class Worker(_message.Message):
     max_tokens: int
     model: Model
     capacity: int
-    probes: bool
     events: EventSource
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., probes: bool = ..., events: _Optional[_Union[EventSource, _Mapping]] = ...) -> None: ...
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., events: _Optional[_Union[EventSource, _Mapping]] = ...) -> None: ...
 
 class EventSource(_message.Message):
     __slots__ = ("events", "replay", "recover", "block_size", "secret")

@@ -84,22 +84,20 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("pairing", "tokens", "sampling", "cache_salt", "audit", "may_retry", "generated")
+    __slots__ = ("pairing", "tokens", "sampling", "cache_salt", "audit", "generated")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     AUDIT_FIELD_NUMBER: _ClassVar[int]
-    MAY_RETRY_FIELD_NUMBER: _ClassVar[int]
     GENERATED_FIELD_NUMBER: _ClassVar[int]
     pairing: _coordinator_pb2.Pairing
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     cache_salt: str
     audit: bool
-    may_retry: bool
     generated: int
-    def __init__(self, pairing: _Optional[_Union[_coordinator_pb2.Pairing, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ..., may_retry: bool = ..., generated: _Optional[int] = ...) -> None: ...
+    def __init__(self, pairing: _Optional[_Union[_coordinator_pb2.Pairing, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., audit: bool = ..., generated: _Optional[int] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("token", "logprob")
