@@ -23,9 +23,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.commands import started, write_config
 
-from disagg import Group, Layout, Slice, TensorSpec
+from disagg import Group, Layout, SecurityConfig, Slice, TensorSpec
 from disagg.index import sockets
-from disagg.net import wire
+from disagg.net import rpc, wire
 from disagg.net.addresses import reserve
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import transfer_pb2, worker_pb2_grpc
@@ -100,13 +100,9 @@ async def main(address, coordinator, rates):
     worker_pb2_grpc.add_MonitorServicer_to_server(Monitor(), server)
     monitor = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
-    options = [
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_channelz", 0),
-    ]
+    network = rpc.Network(SecurityConfig(), 3600)  # so that no pings are measured
     began = time.monotonic()
-    stubs = [CoordinatorStub(grpc.aio.insecure_channel(address, options)) for _ in range(WORKERS + 1)]
+    stubs = [CoordinatorStub(network.async_channel(address)) for _ in range(WORKERS + 1)]
     workers = [Worker(number, monitor) for number in range(WORKERS)]
     holders = {}
     stub = stubs.pop()

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from disagg.transfer.receive import Receive
     from disagg.transfer.send import Pin, Send
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Agent",
     "ConfigError",

@@ -66,6 +66,7 @@ class HandoffCancelledError(HandoffError):
 class Violation(enum.StrEnum):
     """The ways to break the block contract. docs/contract.md gives the condition for each."""
 
+    VERSION_MISMATCH = "VERSION_MISMATCH"
     GEOMETRY_MISMATCH = "GEOMETRY_MISMATCH"
     TP_NOT_DIVISIBLE = "TP_NOT_DIVISIBLE"
     STATE_SIZE_MISMATCH = "STATE_SIZE_MISMATCH"

@@ -5,7 +5,6 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 from support.channels import open_channel
 from support.forwarder import Forwarder
@@ -130,19 +129,19 @@ def test_a_client_that_hangs_up_frees_both_sides_of_an_idle_cluster(cluster, rol
 def test_a_ticket_for_a_worker_that_has_restarted_on_its_port_is_stale(llama):
     with (
         LocalCluster(llama, prefill={"address": free_address()}, transfer={"on_failure": "fail"}) as cluster,
-        grpc.insecure_channel(cluster.config.coordinator.address) as channel,
+        open_channel(cluster.config.coordinator.address) as channel,
     ):
         old = CoordinatorStub(channel).Pair(coordinator_pb2.PairRequest(prompt_tokens=9)).pairing
         cluster.stop("prefill-0")
         cluster.add_worker("prefill", "prefill-0")
         request = worker_pb2.PrefillRequest(ticket=old.ticket, incarnation=old.prefill.incarnation, tokens=range(9))
-        assert "it is stale" in PrefillStub(grpc.insecure_channel(old.prefill.address)).Prefill(request).failure.message
+        assert "it is stale" in PrefillStub(open_channel(old.prefill.address)).Prefill(request).failure.message
         cluster.await_state("prefill-0", "ready")
         assert assert_as_generate(llama, PROMPT, cluster.complete(PROMPT))["recomputed_tokens"] == 1
 
         old.ClearField("ticket")  # as a careless proxy might
         request = worker_pb2.GenerateRequest(pairing=old, tokens=range(9))
-        (reply,) = DecodeStub(grpc.insecure_channel(old.decode.address)).Generate(request)
+        (reply,) = DecodeStub(open_channel(old.decode.address)).Generate(request)
         assert (reply.failure.kind, reply.failure.violation) == (contract_pb2.Failure.KIND_CONTRACT, "END_MISMATCH")
         assert cluster.is_idle()
 

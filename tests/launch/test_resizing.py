@@ -2,6 +2,7 @@ import contextlib
 
 import grpc
 import pytest
+from support.channels import open_channel
 from support.waiting import eventually
 
 from disagg.config.schema import Config
@@ -18,7 +19,7 @@ def test_workers_that_are_not_ready_leave_first_and_their_numbers_are_used_again
 
 
 def test_a_caller_that_hangs_up_ends_its_resize_and_the_next_is_served():
-    with contextlib.closing(Resizer(Config())) as resizer, grpc.insecure_channel(resizer.address) as channel:
+    with contextlib.closing(Resizer(Config())) as resizer, open_channel(resizer.address) as channel:
         first, seen = LauncherStub(channel).Resize.future(Sizes(decode=9)), []
 
         def never_ready(sizes, is_abandoned):

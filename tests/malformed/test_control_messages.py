@@ -3,11 +3,11 @@
 import logging
 import math
 
-import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.channels import open_channel
 from support.local import LocalCluster
 from support.oracle import assert_as_generate, prompt_of
 from support.pools import Worker, attention, layout, recurrent
@@ -84,7 +84,7 @@ def cluster(llama):
 
 @pytest.fixture(scope="module")
 def coordinator(cluster):
-    with grpc.insecure_channel(cluster.config.coordinator.address) as channel:
+    with open_channel(cluster.config.coordinator.address) as channel:
         yield CoordinatorStub(channel)
 
 
@@ -106,16 +106,16 @@ def test_declarations_to_the_coordinator(coordinator, data):
 def test_requests_to_the_workers(coordinator, data):
     pairing = coordinator.Pair(coordinator_pb2.PairRequest(prompt_tokens=9, max_tokens=2)).pairing
     sound = worker_pb2.GenerateRequest(pairing=pairing, tokens=range(9), sampling={"max_tokens": 2, "seed": 1})
-    with grpc.insecure_channel(pairing.decode.address) as channel:
+    with open_channel(pairing.decode.address) as channel:
         assert next(DecodeStub(channel).Generate(spoilt(sound, data), timeout=60)).WhichOneof("result")
-    with grpc.insecure_channel(pairing.prefill.address) as channel:
+    with open_channel(pairing.prefill.address) as channel:
         assert PrefillStub(channel).Prefill(spoilt(wire.prefill_request(sound), data), timeout=60).HasField("failure")
 
 
 def test_greetings_and_notes_to_an_agent(agent):
     source, peer, tickets = agent(SOURCE.pools[0], path="shm", queue_timeout="50ms"), RawPeer(), iter(range(10**6))
     _, hello = source._peers._greeting(7)
-    stub, route = TransferStub(grpc.insecure_channel(source.address)), Route(LAYOUT, LAYOUT)
+    stub, route = TransferStub(open_channel(source.address)), Route(LAYOUT, LAYOUT)
     request = transfer_pb2.Open(
         slice=wire.encode_slice(KV_SLICE), manifest=Manifest(route, KV_SLICE).digest(route.lanes[0])
     )

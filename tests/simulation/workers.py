@@ -13,7 +13,7 @@ from disagg.engines.reference.cache.pin import BlockPin
 from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler
 from disagg.net import wire
 from disagg.transfer.handoff import blame
-from disagg.transfer.link import PROTOCOL, Link
+from disagg.transfer.link import Link
 from disagg.transfer.offers import Offers
 from disagg.transfer.receive import ClaimedBlocks, Receive
 from disagg.v1 import coordinator_pb2, transfer_pb2
@@ -42,7 +42,7 @@ class Rank:
         self.claims, self._links = ClaimedBlocks(memory.layout), {}
         orders = [transfer_pb2.AxisOrder(group=g, tensor=t, axes=axes) for (g, t), axes in memory.orders.items()]
         framing = {"checksum": True, "stall_timeout": STALL, "message_size": 1024, "in_flight": 4}
-        self.hello = transfer_pb2.Hello(protocol=PROTOCOL, layout=layout, rank=memory.rank, orders=orders, **framing)
+        self.hello = transfer_pb2.Hello(layout=layout, rank=memory.rank, orders=orders, **framing)
 
     def dial(self, address):
         known = self._links.get(address)

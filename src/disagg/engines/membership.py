@@ -12,7 +12,7 @@ from disagg.config.schema import Role
 from disagg.contract.layout import Layout
 from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import ConfigError, PeerLostError
-from disagg.net import rpc, wire
+from disagg.net import rpc, versions, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.transfer_pb2 import ProbeReply, ProbeRequest
@@ -21,9 +21,10 @@ from disagg.v1.worker_pb2 import LoadRequest
 from disagg.v1.worker_pb2_grpc import MonitorServicer, MonitorStub
 
 log = logging.getLogger(__name__)
-LISTED_HANDOFFS = 16  # in one load
+LISTED_HANDOFFS = 16  # the most that one heartbeat lists
 _RETRY_SECONDS = 0.25
 _REGISTER_SECONDS = 10.0
+_FAILURES_BEFORE_WARNING = 4  # not at once, as the whole cluster may be stopping
 _IDLE_SECONDS = 0.25  # that a draining worker must stay empty, for requests that were paired just before
 
 
@@ -45,70 +46,93 @@ class Membership(MonitorServicer):
     """The worker and the coordinator may start, and restart, in any order."""
 
     def __init__(self, worker: pb.Worker, coordinator: str, network: rpc.Network, load: Callable[[], pb.Load]) -> None:
-        self._worker, self._coordinator, self._network, self._load = worker, coordinator, network, load
-        self._changed, self._draining = asyncio.Event(), False
+        self._worker = worker
+        self._coordinator = coordinator
+        self._network = network
+        self._load = load
+        self._changed = asyncio.Event()
+        self._draining = False
 
     def changed(self) -> None:
         """Send the next heartbeat now, so that routing sees the new load."""
         self._changed.set()
 
     async def drain(self) -> None:
-        """Be sent no more requests, and return once there are none."""
-        self._draining, was_idle = True, False
+        """Ask to be sent no more requests, and return once there are none."""
+        self._draining = True
         self.changed()
-        while not ((is_idle := not self._load().requests) and was_idle):
+        was_idle = False
+        while True:
+            is_idle = self._load().requests == 0
+            if is_idle and was_idle:
+                return
             was_idle = is_idle
             await asyncio.sleep(_IDLE_SECONDS)
 
     async def run(self) -> None:
-        failures, channel = 0, self._network.async_channel(self._coordinator)
-        stub = CoordinatorStub(channel)
-        try:
+        """Stay registered until cancelled. Raises ConfigError if the coordinator refuses this worker."""
+        failures = 0
+        async with self._network.async_channel(self._coordinator) as channel:
+            stub = CoordinatorStub(channel)
             while True:
                 try:
-                    reply = await stub.Register(self._worker, timeout=_REGISTER_SECONDS)
-                    if reply.HasField("refusal"):
-                        raise self._refused(reply.refusal)
-                    log.info("registered with the coordinator at %s", self._coordinator)
+                    interval = await self._register(stub)
                     failures = 0
-                    await stub.Heartbeat(self._beats(reply.heartbeat_interval))
+                    await stub.Heartbeat(self._heartbeats(interval))
                 except grpc.RpcError as error:
-                    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                        raise self._refused(f"{error.details()}.") from None
-                    if (failures := failures + 1) == 4:  # not at once, as the whole cluster may be stopping
+                    self._raise_if_refused(error)
+                    failures += 1
+                    if failures == _FAILURES_BEFORE_WARNING:
                         log.warning("waiting for the coordinator at %s (%s)", self._coordinator, rpc.describe(error))
                 await asyncio.sleep(_RETRY_SECONDS)
-        finally:
-            await channel.close()
 
-    async def GetLoad(self, request: object = None, context: object = None) -> pb.Load:
+    async def GetLoad(self, request: object, context: object) -> pb.Load:
+        return self._current_load()
+
+    async def Probe(self, request: pb.Peer, context: object) -> ProbeReply:
+        """Call the prefill worker `request`, and have each of this worker's ranks open its links to it."""
+        sources = ProbeRequest(sources=request.transfer_addresses)
+        address = request.address
+        try:
+            async with self._network.async_channel(address) as channel:
+                await MonitorStub(channel).GetLoad(LoadRequest())
+            for address in self._worker.peer.transfer_addresses:
+                async with self._network.async_channel(address) as channel:
+                    reply: ProbeReply = await TransferStub(channel).Probe(sources)
+                if reply.HasField("failure"):
+                    return reply
+        except grpc.RpcError as error:
+            lost = PeerLostError(f"nothing answers at {address}: {rpc.describe(error)}")
+            return ProbeReply(failure=wire.encode_failure(lost))
+        return ProbeReply()
+
+    async def _register(self, stub: CoordinatorStub) -> float:
+        """Returns the seconds between heartbeats."""
+        reply: pb.RegisterReply = await stub.Register(self._worker, timeout=_REGISTER_SECONDS)
+        if reply.HasField("refusal"):
+            raise self._refusal(reply.refusal)
+        log.info("registered with the coordinator at %s", self._coordinator)
+        return reply.heartbeat_interval
+
+    def _raise_if_refused(self, error: grpc.RpcError) -> None:
+        """Trying again cannot mend a wrong version or token."""
+        if versions.server_version(error):
+            raise self._refusal(f"{rpc.describe(error)}.") from None
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise self._refusal(f"{error.details()}.") from None
+
+    def _refusal(self, reason: str) -> ConfigError:
+        return ConfigError(f"the coordinator at {self._coordinator} refused this worker: {reason}")
+
+    def _current_load(self) -> pb.Load:
         load = self._load()
         load.draining = self._draining
         return load
 
-    async def Probe(self, request: pb.Peer, context: object) -> ProbeReply:
-        ranks, sources = self._worker.peer.transfer_addresses, ProbeRequest(sources=request.transfer_addresses)
-        channels = {address: self._network.async_channel(address) for address in (request.address, *ranks)}
-        try:
-            await MonitorStub(channels[address := request.address]).GetLoad(LoadRequest())
-            for address in ranks:
-                if (reply := await TransferStub(channels[address]).Probe(sources)).HasField("failure"):
-                    return ProbeReply(failure=reply.failure)
-        except grpc.RpcError as error:
-            lost = PeerLostError(f"nothing answers at {address}: {rpc.describe(error)}")
-            return ProbeReply(failure=wire.encode_failure(lost))
-        finally:
-            for channel in channels.values():
-                await channel.close()
-        return ProbeReply()
-
-    def _refused(self, why: str) -> ConfigError:
-        return ConfigError(f"the coordinator at {self._coordinator} refused this worker: {why}")
-
-    async def _beats(self, interval: float) -> AsyncIterator[pb.Beat]:
+    async def _heartbeats(self, interval: float) -> AsyncIterator[pb.Beat]:
         while True:
             self._changed.clear()
-            yield pb.Beat(peer=self._worker.peer, load=await self.GetLoad())
+            yield pb.Beat(peer=self._worker.peer, load=self._current_load())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(interval):
                     await self._changed.wait()

@@ -4,6 +4,7 @@ A reference decode worker calls a reference prefill worker itself. With vLLM on 
 """
 
 import contextlib
+import logging
 from collections.abc import AsyncGenerator
 
 import grpc
@@ -16,11 +17,13 @@ from disagg.errors import (
     UnavailableError,
 )
 from disagg.gateway.vllm_workers import VllmWorkers
-from disagg.net import rpc, wire
+from disagg.net import rpc, versions, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.worker_pb2 import GenerateReply, GenerateRequest, Report
 from disagg.v1.worker_pb2_grpc import DecodeStub
+
+log = logging.getLogger(__name__)
 
 
 class RetryableHandoffError(DisaggError):
@@ -32,6 +35,7 @@ class ClusterClient:
         self._coordinator, self._timeout = config.coordinator.address, config.transfer.stall_timeout
         self._channels = rpc.Channels(rpc.Network.of(config))
         self._vllm = VllmWorkers(config, self._channels)
+        self._logged_version: str | None = None  # of the latest coordinator that ran another one
         self.watching = self._vllm.watching
 
     async def status(self, *, refresh: bool) -> pb.StatusReply:
@@ -94,4 +98,11 @@ class ClusterClient:
         return CoordinatorStub(self._channels.to(pb.Peer(address=self._coordinator)))
 
     def _unavailable(self, error: grpc.RpcError) -> UnavailableError:
-        return UnavailableError(f"No coordinator answers at {self._coordinator} ({error.code().name}).")
+        version = versions.server_version(error)
+        if not version:
+            return UnavailableError(f"No coordinator answers at {self._coordinator} ({error.code().name}).")
+        message = versions.mismatch(f"The coordinator at {self._coordinator}", version) + "."
+        if version != self._logged_version:
+            self._logged_version = version
+            log.error("%s", message)
+        return UnavailableError(message)

@@ -47,10 +47,11 @@ class VllmWorkers:
 
         async def watch() -> None:
             with contextlib.suppress(grpc.RpcError):
-                async for _ in HealthStub(self._channels.to(peer)).Watch(HealthCheckRequest()):
+                async for _ in call:
                     pass
             limit.reschedule(0)
 
+        call = HealthStub(self._channels.to(peer)).Watch(HealthCheckRequest())
         try:
             async with asyncio.timeout(None) as limit:
                 watcher = asyncio.create_task(watch())
@@ -58,6 +59,7 @@ class VllmWorkers:
                     yield
                 finally:
                     watcher.cancel()
+                    call.cancel()  # cancelling its reader does not reach a call that has only just left the interceptor
         except TimeoutError:
             raise PeerLostError(f"{peer.id} was lost: it stopped answering pings") from None
 

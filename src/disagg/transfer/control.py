@@ -8,7 +8,7 @@ from disagg.config.schema import SecurityConfig
 from disagg.contract.layout import Layout
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import PeerLostError
-from disagg.net import rpc, wire
+from disagg.net import rpc, versions, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 
@@ -32,7 +32,11 @@ class CoordinatorControl:
         try:
             reply = self._stub.Validate(request, timeout=self._timeout, wait_for_ready=True)
         except grpc.RpcError as error:
-            raise PeerLostError(f"the coordinator at {self._address} did not validate: {rpc.describe(error)}") from None
+            coordinator = f"the coordinator at {self._address}"
+            version = versions.server_version(error)
+            if version:
+                raise versions.mismatch_violation(coordinator, version) from None
+            raise PeerLostError(f"{coordinator} did not validate: {rpc.describe(error)}") from None
         if reply.HasField("failure"):
             raise wire.decode_failure(reply.failure)
 

@@ -20,7 +20,6 @@ from disagg.transport.channel import Channel, CudaEvent, Framing, Listener, Regi
 from disagg.transport.fabric import path_of
 from disagg.v1 import transfer_pb2 as pb
 
-PROTOCOL = 1
 _NO_MEMORY = Region(np.empty((0, 4), np.uint64), np.empty((0, 4), np.uint64))
 
 
@@ -151,7 +150,6 @@ class Link(Listener):
 def _check_greeting(hello: pb.Hello) -> None:
     ranks = hello.layout.tensor_parallel * max(1, len(hello.layout.stages))
     for field, found, is_sound, wanted in (
-        ("protocol version", hello.protocol, hello.protocol == PROTOCOL, PROTOCOL),
         ("rank", hello.rank, 0 <= hello.rank < max(1, ranks), f"one of its {ranks}"),
         (
             "message_size",

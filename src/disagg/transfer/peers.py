@@ -12,10 +12,10 @@ import grpc
 
 from disagg.config.schema import TransferConfig
 from disagg.errors import DisaggError, PeerLostError, ResourceExhaustedError, SettingError
-from disagg.net import rpc, wire
+from disagg.net import rpc, versions, wire
 from disagg.net.addresses import is_loopback
 from disagg.transfer import processes
-from disagg.transfer.link import PROTOCOL, Link, Stream, StreamOwner
+from disagg.transfer.link import Link, Stream, StreamOwner
 from disagg.transfer.pool import Pool
 from disagg.transport import shortages
 from disagg.transport.channel import Channel, CudaEvent
@@ -168,7 +168,7 @@ class Peers(service.TransferServicer):
         try:
             link = self._link_to(address)
         except grpc.RpcError as error:
-            future.set_exception(PeerLostError(f"the source at {address} did not answer: {rpc.describe(error)}"))
+            future.set_exception(_dial_error(address, error))
         except Exception as error:
             future.set_exception(error)
         else:
@@ -193,7 +193,6 @@ class Peers(service.TransferServicer):
         channel = self._fabric.channel()
         memory, config = self._memory, self._config
         return channel, pb.Hello(
-            protocol=PROTOCOL,
             link=link,
             ucx_address=channel.address,
             layout=wire.encode_layout(memory.layout),
@@ -221,6 +220,14 @@ class Peers(service.TransferServicer):
             if self._closed:
                 channel.close(force=True)
         return link
+
+
+def _dial_error(address: str, error: grpc.RpcError) -> DisaggError:
+    source = f"the source at {address}"
+    version = versions.server_version(error)
+    if version:
+        return versions.mismatch_violation(source, version)
+    return PeerLostError(f"{source} did not answer: {rpc.describe(error)}")
 
 
 def _was_forked_with_links() -> bool:

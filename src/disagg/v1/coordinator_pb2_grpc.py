@@ -35,27 +35,27 @@ class CoordinatorStub(object):
             channel: A grpc.Channel.
         """
         self.Register = channel.unary_unary(
-                '/disagg.v1.Coordinator/Register',
+                '/disagg.internal.Coordinator/Register',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.Worker.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.RegisterReply.FromString,
                 _registered_method=True)
         self.Heartbeat = channel.stream_unary(
-                '/disagg.v1.Coordinator/Heartbeat',
+                '/disagg.internal.Coordinator/Heartbeat',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.Beat.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.HeartbeatReply.FromString,
                 _registered_method=True)
         self.Pair = channel.unary_unary(
-                '/disagg.v1.Coordinator/Pair',
+                '/disagg.internal.Coordinator/Pair',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.PairRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.PairReply.FromString,
                 _registered_method=True)
         self.Validate = channel.unary_unary(
-                '/disagg.v1.Coordinator/Validate',
+                '/disagg.internal.Coordinator/Validate',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.ValidateRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.ValidateReply.FromString,
                 _registered_method=True)
         self.Status = channel.unary_unary(
-                '/disagg.v1.Coordinator/Status',
+                '/disagg.internal.Coordinator/Status',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.StatusReply.FromString,
                 _registered_method=True)
@@ -127,9 +127,9 @@ def add_CoordinatorServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Coordinator', rpc_method_handlers)
+            'disagg.internal.Coordinator', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Coordinator', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Coordinator', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -150,7 +150,7 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Coordinator/Register',
+            '/disagg.internal.Coordinator/Register',
             disagg_dot_v1_dot_coordinator__pb2.Worker.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.RegisterReply.FromString,
             options,
@@ -177,7 +177,7 @@ class Coordinator(object):
         return grpc.experimental.stream_unary(
             request_iterator,
             target,
-            '/disagg.v1.Coordinator/Heartbeat',
+            '/disagg.internal.Coordinator/Heartbeat',
             disagg_dot_v1_dot_coordinator__pb2.Beat.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.HeartbeatReply.FromString,
             options,
@@ -204,7 +204,7 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Coordinator/Pair',
+            '/disagg.internal.Coordinator/Pair',
             disagg_dot_v1_dot_coordinator__pb2.PairRequest.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.PairReply.FromString,
             options,
@@ -231,7 +231,7 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Coordinator/Validate',
+            '/disagg.internal.Coordinator/Validate',
             disagg_dot_v1_dot_coordinator__pb2.ValidateRequest.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.ValidateReply.FromString,
             options,
@@ -258,7 +258,7 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Coordinator/Status',
+            '/disagg.internal.Coordinator/Status',
             disagg_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.StatusReply.FromString,
             options,
@@ -283,7 +283,7 @@ class LauncherStub(object):
             channel: A grpc.Channel.
         """
         self.Resize = channel.unary_unary(
-                '/disagg.v1.Launcher/Resize',
+                '/disagg.internal.Launcher/Resize',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.Sizes.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.Sizes.FromString,
                 _registered_method=True)
@@ -310,9 +310,9 @@ def add_LauncherServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Launcher', rpc_method_handlers)
+            'disagg.internal.Launcher', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Launcher', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Launcher', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -334,7 +334,7 @@ class Launcher(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Launcher/Resize',
+            '/disagg.internal.Launcher/Resize',
             disagg_dot_v1_dot_coordinator__pb2.Sizes.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.Sizes.FromString,
             options,

@@ -25,31 +25,31 @@ _sym_db = _symbol_database.Default()
 from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64isagg/v1/transfer.proto\x12\tdisagg.v1\x1a\x18\x64isagg/v1/contract.proto\"\x1f\n\x0cProbeRequest\x12\x0f\n\x07sources\x18\x01 \x03(\t\"B\n\nProbeReply\x12(\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\"\xcf\x02\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\x05\x12\x0c\n\x04link\x18\x02 \x01(\x06\x12\x13\n\x0bucx_address\x18\x03 \x01(\x0c\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x08\x12\x15\n\rstall_timeout\x18\x07 \x01(\x01\x12\x14\n\x0cmessage_size\x18\x08 \x01(\x03\x12\x11\n\tin_flight\x18\t \x01(\x05\x12$\n\x06orders\x18\n \x03(\x0b\x32\x14.disagg.v1.AxisOrder\x12\x0e\n\x06staged\x18\x0c \x01(\x08\x12\x0e\n\x06on_gpu\x18\r \x01(\x08\x12$\n\x08segments\x18\x0b \x03(\x0b\x32\x12.disagg.v1.Segment\x12\x0b\n\x03pid\x18\x0e \x01(\x05\x12\x15\n\rpid_namespace\x18\x0f \x01(\t\"W\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\x06\x12\x0c\n\x04size\x18\x05 \x01(\x03\"8\n\tAxisOrder\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06tensor\x18\x02 \x01(\t\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\"`\n\nHelloReply\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.disagg.v1.HelloH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result\"\xa1\x01\n\x04Open\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12\x1f\n\x05slice\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Slice\x12\x10\n\x08manifest\x18\x03 \x01(\x0c\x12(\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x88\x01\x01\x12\r\n\x05renew\x18\x05 \x01(\x08\x42\n\n\x08_failure\"\x93\x01\n\x04Seal\x12!\n\x06ticket\x18\x01 \x01(\x0b\x32\x11.disagg.v1.Ticket\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x15\n\rseed_position\x18\x03 \x01(\x05\x12\x10\n\x08manifest\x18\x04 \x01(\x0c\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x0e\n\x06waited\x18\x07 \x01(\x01\"W\n\x03\x45nd\x12\x1f\n\x04seal\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.SealH\x00\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x08\n\x06result2w\n\x08Transfer\x12\x32\n\x07\x43onnect\x12\x10.disagg.v1.Hello\x1a\x15.disagg.v1.HelloReply\x12\x37\n\x05Probe\x12\x17.disagg.v1.ProbeRequest\x1a\x15.disagg.v1.ProbeReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64isagg/v1/transfer.proto\x12\x0f\x64isagg.internal\x1a\x18\x64isagg/v1/contract.proto\"\x1f\n\x0cProbeRequest\x12\x0f\n\x07sources\x18\x01 \x03(\t\"H\n\nProbeReply\x12.\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\"\xcf\x02\n\x05Hello\x12\x0c\n\x04link\x18\x01 \x01(\x06\x12\x13\n\x0bucx_address\x18\x02 \x01(\x0c\x12\'\n\x06layout\x18\x03 \x01(\x0b\x32\x17.disagg.internal.Layout\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x08\x12\x15\n\rstall_timeout\x18\x06 \x01(\x01\x12\x14\n\x0cmessage_size\x18\x07 \x01(\x03\x12\x11\n\tin_flight\x18\x08 \x01(\x05\x12*\n\x06orders\x18\t \x03(\x0b\x32\x1a.disagg.internal.AxisOrder\x12\x0e\n\x06staged\x18\n \x01(\x08\x12\x0e\n\x06on_gpu\x18\x0b \x01(\x08\x12*\n\x08segments\x18\x0c \x03(\x0b\x32\x18.disagg.internal.Segment\x12\x0b\n\x03pid\x18\r \x01(\x05\x12\x15\n\rpid_namespace\x18\x0e \x01(\t\"W\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\x06\x12\x0c\n\x04size\x18\x05 \x01(\x03\"8\n\tAxisOrder\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06tensor\x18\x02 \x01(\t\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\"l\n\nHelloReply\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x16.disagg.internal.HelloH\x00\x12+\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x42\x08\n\x06result\"\xb3\x01\n\x04Open\x12\'\n\x06ticket\x18\x01 \x01(\x0b\x32\x17.disagg.internal.Ticket\x12%\n\x05slice\x18\x02 \x01(\x0b\x32\x16.disagg.internal.Slice\x12\x10\n\x08manifest\x18\x03 \x01(\x0c\x12.\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x12\r\n\x05renew\x18\x05 \x01(\x08\x42\n\n\x08_failure\"\x99\x01\n\x04Seal\x12\'\n\x06ticket\x18\x01 \x01(\x0b\x32\x17.disagg.internal.Ticket\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x15\n\rseed_position\x18\x03 \x01(\x05\x12\x10\n\x08manifest\x18\x04 \x01(\x0c\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x0e\n\x06waited\x18\x07 \x01(\x01\"c\n\x03\x45nd\x12%\n\x04seal\x18\x01 \x01(\x0b\x32\x15.disagg.internal.SealH\x00\x12+\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x42\x08\n\x06result2\x8f\x01\n\x08Transfer\x12>\n\x07\x43onnect\x12\x16.disagg.internal.Hello\x1a\x1b.disagg.internal.HelloReply\x12\x43\n\x05Probe\x12\x1d.disagg.internal.ProbeRequest\x1a\x1b.disagg.internal.ProbeReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PROBEREQUEST']._serialized_start=65
-  _globals['_PROBEREQUEST']._serialized_end=96
-  _globals['_PROBEREPLY']._serialized_start=98
-  _globals['_PROBEREPLY']._serialized_end=164
-  _globals['_HELLO']._serialized_start=167
-  _globals['_HELLO']._serialized_end=502
-  _globals['_SEGMENT']._serialized_start=504
-  _globals['_SEGMENT']._serialized_end=591
-  _globals['_AXISORDER']._serialized_start=593
-  _globals['_AXISORDER']._serialized_end=649
-  _globals['_HELLOREPLY']._serialized_start=651
-  _globals['_HELLOREPLY']._serialized_end=747
-  _globals['_OPEN']._serialized_start=750
-  _globals['_OPEN']._serialized_end=911
-  _globals['_SEAL']._serialized_start=914
-  _globals['_SEAL']._serialized_end=1061
-  _globals['_END']._serialized_start=1063
-  _globals['_END']._serialized_end=1150
-  _globals['_TRANSFER']._serialized_start=1152
-  _globals['_TRANSFER']._serialized_end=1271
+  _globals['_PROBEREQUEST']._serialized_start=71
+  _globals['_PROBEREQUEST']._serialized_end=102
+  _globals['_PROBEREPLY']._serialized_start=104
+  _globals['_PROBEREPLY']._serialized_end=176
+  _globals['_HELLO']._serialized_start=179
+  _globals['_HELLO']._serialized_end=514
+  _globals['_SEGMENT']._serialized_start=516
+  _globals['_SEGMENT']._serialized_end=603
+  _globals['_AXISORDER']._serialized_start=605
+  _globals['_AXISORDER']._serialized_end=661
+  _globals['_HELLOREPLY']._serialized_start=663
+  _globals['_HELLOREPLY']._serialized_end=771
+  _globals['_OPEN']._serialized_start=774
+  _globals['_OPEN']._serialized_end=953
+  _globals['_SEAL']._serialized_start=956
+  _globals['_SEAL']._serialized_end=1109
+  _globals['_END']._serialized_start=1111
+  _globals['_END']._serialized_end=1210
+  _globals['_TRANSFER']._serialized_start=1213
+  _globals['_TRANSFER']._serialized_end=1356
 # @@protoc_insertion_point(module_scope)

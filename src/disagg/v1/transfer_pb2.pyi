@@ -20,8 +20,7 @@ class ProbeReply(_message.Message):
     def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders", "staged", "on_gpu", "segments", "pid", "pid_namespace")
-    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("link", "ucx_address", "layout", "rank", "checksum", "stall_timeout", "message_size", "in_flight", "orders", "staged", "on_gpu", "segments", "pid", "pid_namespace")
     LINK_FIELD_NUMBER: _ClassVar[int]
     UCX_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -36,7 +35,6 @@ class Hello(_message.Message):
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
-    protocol: int
     link: int
     ucx_address: bytes
     layout: _contract_pb2.Layout
@@ -51,7 +49,7 @@ class Hello(_message.Message):
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     pid: int
     pid_namespace: str
-    def __init__(self, protocol: _Optional[int] = ..., link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., staged: bool = ..., on_gpu: bool = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ...) -> None: ...
+    def __init__(self, link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., staged: bool = ..., on_gpu: bool = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("pid", "descriptor", "name", "address", "size")

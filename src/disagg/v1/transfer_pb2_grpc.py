@@ -35,12 +35,12 @@ class TransferStub(object):
             channel: A grpc.Channel.
         """
         self.Connect = channel.unary_unary(
-                '/disagg.v1.Transfer/Connect',
+                '/disagg.internal.Transfer/Connect',
                 request_serializer=disagg_dot_v1_dot_transfer__pb2.Hello.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_transfer__pb2.HelloReply.FromString,
                 _registered_method=True)
         self.Probe = channel.unary_unary(
-                '/disagg.v1.Transfer/Probe',
+                '/disagg.internal.Transfer/Probe',
                 request_serializer=disagg_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
                 _registered_method=True)
@@ -78,9 +78,9 @@ def add_TransferServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Transfer', rpc_method_handlers)
+            'disagg.internal.Transfer', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Transfer', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Transfer', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -101,7 +101,7 @@ class Transfer(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Transfer/Connect',
+            '/disagg.internal.Transfer/Connect',
             disagg_dot_v1_dot_transfer__pb2.Hello.SerializeToString,
             disagg_dot_v1_dot_transfer__pb2.HelloReply.FromString,
             options,
@@ -128,7 +128,7 @@ class Transfer(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Transfer/Probe',
+            '/disagg.internal.Transfer/Probe',
             disagg_dot_v1_dot_transfer__pb2.ProbeRequest.SerializeToString,
             disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
             options,

@@ -38,12 +38,12 @@ class MonitorStub(object):
             channel: A grpc.Channel.
         """
         self.GetLoad = channel.unary_unary(
-                '/disagg.v1.Monitor/GetLoad',
+                '/disagg.internal.Monitor/GetLoad',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_coordinator__pb2.Load.FromString,
                 _registered_method=True)
         self.Probe = channel.unary_unary(
-                '/disagg.v1.Monitor/Probe',
+                '/disagg.internal.Monitor/Probe',
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.Peer.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
                 _registered_method=True)
@@ -80,9 +80,9 @@ def add_MonitorServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Monitor', rpc_method_handlers)
+            'disagg.internal.Monitor', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Monitor', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Monitor', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -103,7 +103,7 @@ class Monitor(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Monitor/GetLoad',
+            '/disagg.internal.Monitor/GetLoad',
             disagg_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
             disagg_dot_v1_dot_coordinator__pb2.Load.FromString,
             options,
@@ -130,7 +130,7 @@ class Monitor(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Monitor/Probe',
+            '/disagg.internal.Monitor/Probe',
             disagg_dot_v1_dot_coordinator__pb2.Peer.SerializeToString,
             disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
             options,
@@ -154,7 +154,7 @@ class PrefillStub(object):
             channel: A grpc.Channel.
         """
         self.Prefill = channel.unary_unary(
-                '/disagg.v1.Prefill/Prefill',
+                '/disagg.internal.Prefill/Prefill',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillReply.FromString,
                 _registered_method=True)
@@ -180,9 +180,9 @@ def add_PrefillServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Prefill', rpc_method_handlers)
+            'disagg.internal.Prefill', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Prefill', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Prefill', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -203,7 +203,7 @@ class Prefill(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Prefill/Prefill',
+            '/disagg.internal.Prefill/Prefill',
             disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.PrefillReply.FromString,
             options,
@@ -227,7 +227,7 @@ class DecodeStub(object):
             channel: A grpc.Channel.
         """
         self.Generate = channel.unary_stream(
-                '/disagg.v1.Decode/Generate',
+                '/disagg.internal.Decode/Generate',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.GenerateReply.FromString,
                 _registered_method=True)
@@ -252,9 +252,9 @@ def add_DecodeServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Decode', rpc_method_handlers)
+            'disagg.internal.Decode', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Decode', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Decode', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -275,7 +275,7 @@ class Decode(object):
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/disagg.v1.Decode/Generate',
+            '/disagg.internal.Decode/Generate',
             disagg_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.GenerateReply.FromString,
             options,
@@ -300,17 +300,17 @@ class ConnectorStub(object):
             channel: A grpc.Channel.
         """
         self.GetOutcome = channel.unary_unary(
-                '/disagg.v1.Connector/GetOutcome',
+                '/disagg.internal.Connector/GetOutcome',
                 request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.HandoffOutcome.FromString,
                 _registered_method=True)
         self.Release = channel.unary_unary(
-                '/disagg.v1.Connector/Release',
+                '/disagg.internal.Connector/Release',
                 request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
                 _registered_method=True)
         self.Drain = channel.unary_unary(
-                '/disagg.v1.Connector/Drain',
+                '/disagg.internal.Connector/Drain',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
                 _registered_method=True)
@@ -361,9 +361,9 @@ def add_ConnectorServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.v1.Connector', rpc_method_handlers)
+            'disagg.internal.Connector', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.v1.Connector', rpc_method_handlers)
+    server.add_registered_method_handlers('disagg.internal.Connector', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -385,7 +385,7 @@ class Connector(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Connector/GetOutcome',
+            '/disagg.internal.Connector/GetOutcome',
             disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.HandoffOutcome.FromString,
             options,
@@ -412,7 +412,7 @@ class Connector(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Connector/Release',
+            '/disagg.internal.Connector/Release',
             disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
             options,
@@ -439,7 +439,7 @@ class Connector(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.v1.Connector/Drain',
+            '/disagg.internal.Connector/Drain',
             disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
             options,
