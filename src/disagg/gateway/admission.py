@@ -54,4 +54,4 @@ class Admission:
                     if not latest:
                         await error_response(status, body)(scope, receive, send)
                     elif latest.get("more_body"):
-                        await send({"type": "http.response.body", "body": (event(body) + DONE).encode()})
+                        await send({"type": "http.response.body", "body": event(body) + DONE})

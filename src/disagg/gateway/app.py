@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
+from fastapi.sse import EventSourceResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -152,7 +153,7 @@ class Gateway:
 
     async def _events(
         self, request: GenerationRequest, reply: Reply, timer: Timer, first: Delta, rest: Choices
-    ) -> AsyncIterator[str]:
+    ) -> AsyncIterator[bytes]:
         delta: Delta | None = first
         try:
             while delta is not None:
@@ -181,9 +182,9 @@ class Gateway:
         return error_response(status, body)
 
 
-class _EventStream(StreamingResponse):
-    def __init__(self, events: AsyncIterator[str], choices: Choices) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+class _EventStream(EventSourceResponse):
+    def __init__(self, events: AsyncIterator[bytes], choices: Choices) -> None:
+        super().__init__(events, headers={"Cache-Control": "no-cache"})
         self._choices = choices
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

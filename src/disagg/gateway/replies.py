@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from fastapi.sse import format_sse_event
 from google.protobuf.message import Message
 from starlette.responses import JSONResponse
 
@@ -25,7 +26,7 @@ from disagg.gateway.requests import GenerationRequest, StreamOptions
 from disagg.gateway.vocabulary import Spelling
 
 Json = dict[str, Any]
-DONE = "data: [DONE]\n\n"
+DONE = format_sse_event(data_str="[DONE]")
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _STATUSES = (
     ((OverloadedError,), 429),
@@ -63,8 +64,8 @@ def error_response(status: int, body: Json) -> JSONResponse:
     return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
 
-def event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+def event(data: Json) -> bytes:
+    return format_sse_event(data_str=json.dumps(data, separators=(",", ":")))
 
 
 class Reply(ABC):

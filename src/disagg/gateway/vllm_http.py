@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import httpx
+from httpx_sse import EventSource, ServerSentEvent
 from pydantic import ValidationError
 
 from disagg.engines.vllm.protocol import Offer
@@ -62,10 +63,9 @@ class VllmClient:
             async with self._http.stream("POST", _url(peer), json=body) as response:
                 if not response.is_success:
                     _check(peer, json.loads(await response.aread()), response.status_code)
-                async for line in response.aiter_lines():
-                    if line.startswith("data: {"):
-                        _check(peer, chunk := json.loads(line.removeprefix("data: ")), 200)
-                        for token in _tokens(chunk["choices"][0], sampling.logprobs):
+                async with contextlib.aclosing(EventSource(response).aiter_sse()) as events:
+                    async for event in events:
+                        for token in _tokens_in(event, peer, sampling.logprobs):
                             yield token
                             if token.finish_reason:
                                 return
@@ -105,6 +105,14 @@ def _check(peer: coordinator_pb2.Peer, body: Json, status: int) -> None:
         error = body.get("error", body)
         message, code = (error.get("message"), error.get("code")) if isinstance(error, dict) else (error, status)
         raise RequestError(str(message)) if code == 400 else DisaggError(f"{peer.id} failed: {message}")
+
+
+def _tokens_in(event: ServerSentEvent, peer: coordinator_pb2.Peer, top: int) -> list[pb.Token]:
+    if event.data == "[DONE]":
+        return []
+    chunk = event.json()
+    _check(peer, chunk, 200)
+    return _tokens(chunk["choices"][0], top)
 
 
 def _tokens(choice: Json, top: int) -> list[pb.Token]:

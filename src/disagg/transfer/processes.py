@@ -16,7 +16,7 @@ def pid_namespace() -> str:
 
 
 def has_ended(pid: int) -> bool:
-    """It takes no file descriptor to tell."""
+    """Unlike `psutil.pid_exists`, which reads /proc, this needs no free file descriptor."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:

@@ -30,6 +30,7 @@ _NO_MEMORY = ("Out of memory", "No resources are available")  # how UCX's messag
 
 
 def free_descriptors() -> int:
+    """The limit is on a descriptor's number, so those above it take no room. psutil gives only a count of all."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         numbers = [int(name) for name in os.listdir("/proc/self/fd")]
