@@ -3,7 +3,8 @@
 import contextlib
 import ipaddress
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from disagg.config.schema import SecurityConfig
 from disagg.config.values import host_of, join_address, split_address, split_advertised
@@ -15,8 +16,8 @@ _WILDCARDS = ("0.0.0.0", "::")
 def bind(address: str, key: str) -> socket.socket:
     """A socket listening on `address`, or a SettingError about `key` that says why there can be none."""
     with _explained(address, key):
-        family, place = _resolve(address)
-        return socket.create_server(place, family=family, dualstack_ipv6=place[0] == "::")
+        host, port = split_address(address)
+        return socket.create_server((host, port), family=_family(host, port), dualstack_ipv6=host == "::")
 
 
 @contextlib.contextmanager
@@ -28,31 +29,36 @@ def reserve(address: str, key: str) -> Iterator[str]:
     """
     with contextlib.ExitStack() as stack:
         with _explained(address, key):
-            family, place = _resolve(address)
-            holder = stack.enter_context(socket.socket(family))
+            host, port = split_address(address)
+            holder = stack.enter_context(socket.socket(_family(host, port)))
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if place[0] == "::":
+            if host == "::":
                 holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            holder.bind(place)
-        yield join_address(place[0], holder.getsockname()[1])
+            holder.bind((host, port))
+        yield join_address(host, holder.getsockname()[1])
 
 
 def numeric(address: str, key: str) -> str:
     """`address` with its host as the IP address that `bind` would take."""
     with _explained(address, key):
-        family, (host, port) = _resolve(address)
-        found = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
-    return join_address(str(found[0][4][0]), port)
+        host, port = split_address(address)
+        found = socket.getaddrinfo(host, port, _family(host, port), socket.SOCK_STREAM)
+    return join_address(_ip_addresses(found)[0], port)
 
 
-def _resolve(address: str) -> tuple[socket.AddressFamily, tuple[str, int]]:
+def _family(host: str, port: int) -> socket.AddressFamily:
     """A name that has both kinds of address gets IPv4."""
-    place = split_address(address)
-    return min(entry[0] for entry in socket.getaddrinfo(*place, type=socket.SOCK_STREAM)), place
+    return min(family for family, *_ in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+
+
+def _ip_addresses(found: Sequence[tuple[Any, ...]]) -> list[str]:
+    """From the result of `getaddrinfo`."""
+    return [str(socket_address[0]) for *_, socket_address in found]
 
 
 @contextlib.contextmanager
 def _explained(address: str, key: str) -> Iterator[None]:
+    """Turn a bad address, or a failure to bind it, into a SettingError about `key`."""
     try:
         yield
     except ValueError as error:
@@ -63,11 +69,14 @@ def _explained(address: str, key: str) -> Iterator[None]:
 
 
 def reachable(bound: str, advertise: str | None) -> str:
+    """The address that other machines use for a server that is bound to `bound`."""
     host, port = split_address(bound)
     if advertise:
         host, forwarded = split_advertised(advertise)
         port = forwarded or port
-    return join_address(socket.gethostname() if host in _WILDCARDS else host, port)
+    if host in _WILDCARDS:
+        host = socket.gethostname()
+    return join_address(host, port)
 
 
 def is_wildcard(address: str) -> bool:
@@ -80,7 +89,7 @@ def is_loopback(address: str) -> bool:
         found = socket.getaddrinfo(host_of(address), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return False
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+    return all(ipaddress.ip_address(ip).is_loopback for ip in _ip_addresses(found))
 
 
 def check_exposure(address: str, key: str, security: SecurityConfig, guard: tuple[str, object] | None = None) -> None:

@@ -8,5 +8,7 @@ def headers(key: str | None) -> dict[str, str]:
 
 
 def admits(key: str | None, authorization: str) -> bool:
+    if not key:
+        return True
     scheme, _, shown = authorization.partition(" ")
-    return not key or (scheme.lower() == "bearer" and hmac.compare_digest(shown.strip().encode(), key.encode()))
+    return scheme.lower() == "bearer" and hmac.compare_digest(shown.strip().encode(), key.encode())

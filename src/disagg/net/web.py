@@ -1,4 +1,4 @@
-"""What the HTTP servers here have in common: an API key, a limit on bodies, and a life that the caller controls."""
+"""What the HTTP servers here have in common: an API key, a limit on bodies, and a stop that the caller controls."""
 
 import asyncio
 import contextlib
@@ -14,35 +14,52 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from disagg.errors import RequestError
 from disagg.net import bearer
 
-_REFUSAL = {"message": "Send the API key, as `Authorization: Bearer KEY`.", "type": "invalid_request_error"}
+_WRONG_KEY = {
+    "error": {
+        "message": "Send the API key, as `Authorization: Bearer KEY`.",
+        "type": "invalid_request_error",
+        "param": None,
+        "code": "invalid_api_key",
+    }
+}
+_CLOSE_SECONDS = 1.0  # for uvicorn to stop by itself, before its requests are cancelled
 
 
 class KeyGuard:
     """Every route but /health needs the key, if there is one."""
 
     def __init__(self, app: ASGIApp, key: str | None) -> None:
-        self._app, self._key = app, key
+        self._app = app
+        self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        is_guarded = self._key and scope["type"] != "lifespan" and scope["path"] != "/health"
-        if is_guarded and not bearer.admits(self._key, Headers(scope=scope).get("authorization", "")):
-            body = {"error": _REFUSAL | {"param": None, "code": "invalid_api_key"}}
-            app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
-        await app(scope, receive, send)
+        if self._admits(scope):
+            await self._app(scope, receive, send)
+        else:
+            refusal = JSONResponse(_WRONG_KEY, 401, {"WWW-Authenticate": "Bearer"})
+            await refusal(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        if not self._key or scope["type"] == "lifespan" or scope["path"] == "/health":
+            return True
+        return bearer.admits(self._key, Headers(scope=scope).get("authorization", ""))
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    pieces, size = [], int(request.headers.get("content-length", 0))
-    if size <= limit:
-        size = 0
-        async for piece in request.stream():
-            pieces.append(piece)
-            if (size := size + len(piece)) > limit:
-                break
+    """Raises RequestError as soon as the body is known to have more than `limit` bytes."""
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    chunks = []
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        _check_size(size, limit)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RequestError(f"The body is over the limit of {limit} bytes.")
-    return b"".join(pieces)
 
 
 class _Server(uvicorn.Server):
@@ -52,18 +69,20 @@ class _Server(uvicorn.Server):
 
 
 async def serve(app: ASGIApp, listener: socket.socket, leave: asyncio.Event | None = None, grace: float = 0.0) -> None:
-    """Until cancelled, or until `leave` is set and the requests have ended or had `grace` seconds."""
+    """Serve until cancelled, or until `leave` is set and the requests have ended or had `grace` seconds."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; answers are small
     settings = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False)
     server = _Server(settings)
-    serving, leaving = map(asyncio.create_task, (server.serve([listener]), (leave or asyncio.Event()).wait()))
+    leave = leave or asyncio.Event()
+    serving = asyncio.create_task(server.serve([listener]))
+    leaving = asyncio.create_task(leave.wait())
     try:
         await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
         server.should_exit = True
         await asyncio.wait([serving], timeout=grace)
     finally:
         server.should_exit = True
-        await asyncio.wait([serving], timeout=1)
+        await asyncio.wait([serving], timeout=_CLOSE_SECONDS)
         server.force_exit = True
         for task in (leaving, *server.server_state.tasks):
             task.cancel()

@@ -4,6 +4,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
+from numpy.typing import NDArray
 
 from disagg import errors
 from disagg.contract.layout import Group, Layout, TensorSpec
@@ -15,9 +16,13 @@ from disagg.v1.worker_pb2 import GenerateRequest, PrefillReply, PrefillRequest, 
 M = TypeVar("M", bound=Message)
 
 # Limits on what a peer may declare, so that no message can make planning slow.
-MAX_RANKS, MAX_TENSORS, MAX_LAYERS, MAX_HEADS, MAX_BLOCK_IDS = 256, 1024, 4096, 2**16, 2**21
+MAX_RANKS = 256
+MAX_TENSORS = 1024
+MAX_LAYERS = 4096
+MAX_HEADS = 2**16
+MAX_BLOCK_IDS = 2**21
 
-_PLAIN_ERRORS: dict[int, type[DisaggError]] = {  # a subclass comes before its base
+_PLAIN_ERRORS: dict[pb.Failure.Kind, type[DisaggError]] = {  # a subclass comes before its base
     pb.Failure.KIND_RESOURCE_EXHAUSTED: errors.ResourceExhaustedError,
     pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
     pb.Failure.KIND_TIMEOUT: errors.HandoffTimeoutError,
@@ -28,6 +33,7 @@ _PLAIN_ERRORS: dict[int, type[DisaggError]] = {  # a subclass comes before its b
 
 
 def parse_note(kind: type[M], note: bytes) -> M:
+    """A message that came over a UCX channel."""
     try:
         return kind.FromString(note)
     except DecodeError:
@@ -35,54 +41,95 @@ def parse_note(kind: type[M], note: bytes) -> M:
 
 
 def encode_layout(layout: Layout) -> pb.Layout:
-    def tensor(spec: TensorSpec) -> pb.TensorSpec:
-        axes = [pb.Axis(name=name, size=size) for name, size in spec.axes.items()]
-        return pb.TensorSpec(**{**vars(spec), "axes": axes})
+    return pb.Layout(
+        weights=layout.weights,
+        settings=layout.settings,
+        groups=[_encode_group(group) for group in layout.groups],
+        tensor_parallel=layout.tensor_parallel,
+        stages=layout.stages,
+        replica=layout.replica,
+    )
 
-    groups = [pb.Group(**{**vars(group), "tensors": map(tensor, group.tensors)}) for group in layout.groups]
-    return pb.Layout(**{**vars(layout), "groups": groups})
+
+def _encode_group(group: Group) -> pb.Group:
+    return pb.Group(
+        name=group.name,
+        kind=group.kind,
+        layers=group.layers,
+        tensors=[_encode_tensor(tensor) for tensor in group.tensors],
+        blocks=group.blocks,
+        block_size=group.block_size,
+        window=group.window,
+        window_alignment=group.window_alignment,
+    )
+
+
+def _encode_tensor(tensor: TensorSpec) -> pb.TensorSpec:
+    return pb.TensorSpec(
+        name=tensor.name,
+        dtype=tensor.dtype,
+        axes=[pb.Axis(name=name, size=size) for name, size in tensor.axes.items()],
+        heads=tensor.heads,
+        replicated=tensor.replicated,
+        block_format=tensor.block_format,
+    )
 
 
 def decode_layout(message: pb.Layout) -> Layout:
     """Raises ContractError if it is not a sound layout."""
-
-    def tensor(spec: pb.TensorSpec) -> TensorSpec:
-        axes = {axis.name: axis.size for axis in spec.axes}
-        return TensorSpec(spec.name, spec.dtype, axes, spec.heads, spec.replicated, spec.block_format)
-
-    def group(spec: pb.Group) -> Group:
-        return Group(
-            spec.name,
-            spec.layers,
-            [tensor(each) for each in spec.tensors],
-            spec.blocks,
-            spec.block_size,
-            spec.window if spec.HasField("window") else None,
-            cast(Any, spec.kind),
-            spec.window_alignment,
-        )
-
-    for field, count, limit in (
-        ("ranks", max(1, message.tensor_parallel) * max(1, len(message.stages)), MAX_RANKS),
-        ("tensors", sum(max(1, len(spec.tensors)) for spec in message.groups), MAX_TENSORS),
-        ("layers", sum(len(spec.layers) for spec in message.groups), MAX_LAYERS),
-        ("heads", max((tensor.heads for spec in message.groups for tensor in spec.tensors), default=0), MAX_HEADS),
-    ):
-        if count > limit:
-            raise ContractError(
-                Violation.GEOMETRY_MISMATCH, f"the layout's count of {field}", count, f"at most {limit}"
-            )
+    _check_limits(message)
     try:
-        groups = [group(spec) for spec in message.groups]
         return Layout(
-            message.weights, groups, message.settings, message.tensor_parallel, message.stages, message.replica
+            weights=message.weights,
+            groups=[_decode_group(group) for group in message.groups],
+            settings=message.settings,
+            tensor_parallel=message.tensor_parallel,
+            stages=message.stages,
+            replica=message.replica,
         )
     except errors.ConfigError as error:
         raise ContractError(Violation.GEOMETRY_MISMATCH, "the layout", f"malformed ({error})", "sound") from None
 
 
+def _check_limits(layout: pb.Layout) -> None:
+    heads = [tensor.heads for group in layout.groups for tensor in group.tensors]
+    _check_count("ranks", max(1, layout.tensor_parallel) * max(1, len(layout.stages)), MAX_RANKS)
+    _check_count("tensors", sum(max(1, len(group.tensors)) for group in layout.groups), MAX_TENSORS)
+    _check_count("layers", sum(len(group.layers) for group in layout.groups), MAX_LAYERS)
+    _check_count("heads", max(heads, default=0), MAX_HEADS)
+
+
+def _check_count(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ContractError(Violation.GEOMETRY_MISMATCH, f"the layout's count of {what}", count, f"at most {limit}")
+
+
+def _decode_group(message: pb.Group) -> Group:
+    return Group(
+        name=message.name,
+        layers=message.layers,
+        tensors=[_decode_tensor(tensor) for tensor in message.tensors],
+        blocks=message.blocks,
+        block_size=message.block_size,
+        window=message.window if message.HasField("window") else None,
+        kind=cast(Any, message.kind),  # Group checks it
+        window_alignment=message.window_alignment,
+    )
+
+
+def _decode_tensor(message: pb.TensorSpec) -> TensorSpec:
+    return TensorSpec(
+        name=message.name,
+        dtype=message.dtype,
+        axes={axis.name: axis.size for axis in message.axes},
+        heads=message.heads,
+        replicated=message.replicated,
+        block_format=message.block_format,
+    )
+
+
 def encode_ticket(ticket: Ticket) -> pb.Ticket:
-    return pb.Ticket(**vars(ticket))
+    return pb.Ticket(handoff_id=ticket.handoff_id, cut=ticket.cut, attempt=ticket.attempt)
 
 
 def decode_ticket(message: pb.Ticket) -> Ticket:
@@ -90,19 +137,30 @@ def decode_ticket(message: pb.Ticket) -> Ticket:
 
 
 def encode_slice(kv_slice: Slice) -> pb.Slice:
-    blocks = {group: np.asarray(ids, "<i8").tobytes() for group, ids in kv_slice.blocks.items()}
-    return pb.Slice(**{**vars(kv_slice), "blocks": blocks})
+    return pb.Slice(
+        cut=kv_slice.cut,
+        skip=kv_slice.skip,
+        content=kv_slice.content,
+        blocks={group: np.asarray(ids, "<i8").tobytes() for group, ids in kv_slice.blocks.items()},
+        seed_position=kv_slice.seed_position,
+        write_from=kv_slice.write_from,
+    )
 
 
 def decode_slice(message: pb.Slice) -> Slice:
-    for group, ids in message.blocks.items():
-        if len(ids) % 8:
-            raise ContractError(Violation.BAD_BLOCK_ID, f"the {group} list", f"{len(ids)} bytes", "whole 8-byte ids")
-        if len(ids) > 8 * MAX_BLOCK_IDS:
-            field = f"the length of the {group} list"
-            raise ContractError(Violation.LIST_TOO_LONG, field, len(ids) // 8, f"at most {MAX_BLOCK_IDS}")
-    blocks = {group: np.frombuffer(ids, "<i8") for group, ids in message.blocks.items()}
+    blocks = {group: _decode_block_ids(group, data) for group, data in message.blocks.items()}
     return Slice(message.cut, message.skip, message.content, blocks, message.seed_position, message.write_from)
+
+
+def _decode_block_ids(group: str, data: bytes) -> NDArray[np.int64]:
+    if len(data) % 8:
+        raise ContractError(Violation.BAD_BLOCK_ID, f"the {group} list", f"{len(data)} bytes", "whole 8-byte ids")
+    count = len(data) // 8
+    if count > MAX_BLOCK_IDS:
+        raise ContractError(
+            Violation.LIST_TOO_LONG, f"the length of the {group} list", count, f"at most {MAX_BLOCK_IDS}"
+        )
+    return np.frombuffer(data, "<i8")
 
 
 def prefill_request(request: GenerateRequest, skip: int = 0) -> PrefillRequest:
@@ -118,21 +176,32 @@ def prefill_request(request: GenerateRequest, skip: int = 0) -> PrefillRequest:
 
 def prefill_report(reply: PrefillReply, queued_ms: float = 0.0) -> Report:
     """Prefill's part of a report. `queued_ms` is how long the request had waited before it got there."""
-    queue_ms, prefill_ms = round(queued_ms + reply.queue_ms, 3), round(reply.prefill_ms, 3)
-    report = Report(queue_ms=queue_ms, prefill_ms=prefill_ms, store_miss=reply.store_miss or None)
-    report.prefill_cached_tokens, report.store_tokens = reply.cached_tokens, reply.store_tokens
-    return report
+    return Report(
+        queue_ms=round(queued_ms + reply.queue_ms, 3),
+        prefill_ms=round(reply.prefill_ms, 3),
+        prefill_cached_tokens=reply.cached_tokens,
+        store_tokens=reply.store_tokens,
+        store_miss=reply.store_miss or None,
+    )
 
 
 def encode_failure(error: DisaggError) -> pb.Failure:
-    failure = pb.Failure(message=str(error))
+    message = str(error)
     if isinstance(error, ContractError):
-        failure.MergeFrom(pb.Failure(kind=pb.Failure.KIND_CONTRACT, **vars(error)))
-    elif isinstance(error, RequestError):
-        failure.MergeFrom(pb.Failure(kind=pb.Failure.KIND_REQUEST, field=error.param))
-    else:
-        failure.kind = cast(Any, next((kind for kind, cls in _PLAIN_ERRORS.items() if isinstance(error, cls)), 0))
-    return failure
+        return pb.Failure(
+            kind=pb.Failure.KIND_CONTRACT,
+            message=message,
+            violation=error.violation,
+            field=error.field,
+            found=error.found,
+            expected=error.expected,
+        )
+    if isinstance(error, RequestError):
+        return pb.Failure(kind=pb.Failure.KIND_REQUEST, message=message, field=error.param)
+    for kind, error_type in _PLAIN_ERRORS.items():
+        if isinstance(error, error_type):
+            return pb.Failure(kind=kind, message=message)
+    return pb.Failure(message=message)
 
 
 def decode_failure(message: pb.Failure) -> DisaggError:
@@ -140,4 +209,5 @@ def decode_failure(message: pb.Failure) -> DisaggError:
         return ContractError(Violation(message.violation), message.field, message.found, message.expected)
     if message.kind == pb.Failure.KIND_REQUEST:
         return RequestError(message.message, message.field or None)
-    return _PLAIN_ERRORS.get(message.kind, HandoffError)(message.message)
+    error_type = _PLAIN_ERRORS.get(message.kind, HandoffError)
+    return error_type(message.message)
