@@ -8,20 +8,21 @@ decode worker picked has the fewest requests, where having the whole prompt cach
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from disagg.config.schema import RoutingConfig
 from disagg.coordinator.registry import Member, Registry
-from disagg.coordinator.table import Mask
+from disagg.coordinator.table import Column, Mask
 from disagg.errors import OverloadedError, RequestError, UnavailableError
 from disagg.index.prefixes import Match
-from disagg.v1 import contract_pb2
 from disagg.v1 import coordinator_pb2 as pb
 
-CACHED, RECENT, HOT, CACHED_REQUESTS = 16.0, 0.1, 1.25, 2.0
+CACHED = 16.0
+RECENT = 0.1
+HOT = 1.25
+CACHED_REQUESTS = 2.0
 MEMORY = 32  # requests for each prefill worker, over which recent work fades to 1/e
 
 
@@ -37,100 +38,152 @@ _NO_HITS = Hits()
 
 class Router:
     def __init__(self, registry: Registry, config: RoutingConfig, new_id: Callable[[], str]) -> None:
-        self._registry, self._table, self._config, self._new_id = registry, registry.table, config, new_id
-        self._turns = itertools.count(1)
+        self._registry = registry
+        self._table = registry.table
+        self._config = config
+        self._new_id = new_id
+        self._picks = itertools.count(1)
 
     def pair(self, request: pb.PairRequest, hits: Hits = _NO_HITS) -> pb.Pairing:
         """The cut leaves decode the prompt's last token, so that all sampling is done there."""
-        table, length, cut = self._table, request.prompt_tokens, request.prompt_tokens - 1
-        decoders = self._decoders(request, untried := self._untried(request))
-        is_aware = self._config.policy == "kv_aware"
-        held = table.spread(hits.main if is_aware else (), cut)
-        usable = table.spread(hits.usable, cut) if is_aware and hits.usable != hits.main else held
-        decode_costs = table.requests - CACHED_REQUESTS / length * held
-        decode = self._best(decoders, decode_costs)
-        if cut == 0 or length - usable[decode.row] <= self._config.local_prefill_tokens:
-            return self._pairing(decode)
+        table = self._table
+        length = request.prompt_tokens
+        cut = length - 1
+        untried = self._untried(request)
+        decodes = self._decode_candidates(request, untried)
+        held, usable = self._cached_tokens(hits, cut)
 
-        prefills = (table.taking == pb.ROLE_PREFILL) & untried
-        fitting = prefills & (cut <= table.max_tokens)
-        costs, count = table.queued, max(1, int(np.count_nonzero(prefills)))
-        if is_aware:
-            is_hot = table.recent > HOT * (table.recent @ prefills) / count
-            costs = costs + RECENT * table.recent - np.where(is_hot, 1, CACHED) * usable
-        if not (found := self._best_pair(fitting & (table.requests < table.capacity), costs, decoders)):
-            return self._pairing(decode, fallback=self._why_alone(request, decode, decoders, prefills))
+        decode_costs = table.requests - CACHED_REQUESTS / length * held
+        decode = self._best(decodes, decode_costs)
+        if cut == 0 or length - usable[decode.row] <= self._config.local_prefill_tokens:
+            return self._assign_decode(decode)
+
+        prefills = (table.role == pb.ROLE_PREFILL) & untried
+        pool_size = max(1, int(np.count_nonzero(prefills)))
+        with_room = prefills & (cut <= table.max_tokens) & (table.requests < table.capacity)
+        found = self._best_pair(with_room, self._prefill_costs(prefills, pool_size, usable), decodes)
+        if found is None:
+            fallback = self._fallback_reason(request, decode, decodes, prefills)
+            pairing = self._assign_decode(decode)
+            if fallback:
+                pairing.fallback = fallback
+            return pairing
+
         prefill, partners = found
-        self._count(prefill)
-        table.queued[prefill.row] += cut - usable[prefill.row]
-        table.recent *= 1 - 1 / (MEMORY * count)
-        table.recent[prefill.row] += cut - usable[prefill.row]
-        ticket = contract_pb2.Ticket(handoff_id=self._new_id(), cut=cut)
-        return self._pairing(self._best(partners, decode_costs), prefill=prefill.worker.peer, ticket=ticket)
+        self._assign_prefill(prefill, cut - usable[prefill.row], pool_size)
+        pairing = self._assign_decode(self._best(partners, decode_costs))
+        pairing.prefill.CopyFrom(prefill.worker.peer)
+        pairing.ticket.handoff_id = self._new_id()
+        pairing.ticket.cut = cut
+        return pairing
 
     def has_pair(self, request: pb.PairRequest) -> bool:
-        """Whether any two workers that it has not lost have passed their probe."""
-        lost, taking = set(map(self._registry.find, request.lost)), self._table.taking
-        usable = (member for member in self._registry.rows.values() if taking[member.row] and member not in lost)
-        return any(taking[other.row] and other not in lost for member in usable for other in member.partners)
+        """Whether any two workers that the request has not lost have passed their probe."""
+        lost = {self._registry.find(peer) for peer in request.lost}
+
+        def is_usable(member: Member) -> bool:
+            return self._table.takes_requests(member.row) and member not in lost
+
+        for member in self._registry.rows.values():
+            if is_usable(member) and any(is_usable(partner) for partner in member.partners):
+                return True
+        return False
 
     def _untried(self, request: pb.PairRequest) -> Mask:
         untried = np.ones(self._table.size, bool)
-        for member in filter(None, map(self._registry.find, request.lost)):
-            untried[member.row] &= not member.ready  # or its row may be another's by now
+        for peer in request.lost:
+            member = self._registry.find(peer)
+            if member and member.ready:  # or its row may be another's by now
+                untried[member.row] = False
         return untried
 
-    def _decoders(self, request: pb.PairRequest, untried: Mask) -> Mask:
-        table, length = self._table, request.prompt_tokens + max(1, request.max_tokens)
+    def _decode_candidates(self, request: pb.PairRequest, untried: Mask) -> Mask:
+        """The decode workers that can take the request. Raises the reason if there are none."""
+        table = self._table
         if request.prompt_tokens < 1:
             raise RequestError("The prompt is empty.", "prompt")
-        if not (ready := table.taking == pb.ROLE_DECODE).any():
+        ready = table.role == pb.ROLE_DECODE
+        if not ready.any():
             raise UnavailableError("No decode worker is ready.")
-        if not (serving := ready & table.named(table.model, request.model.config_digest)).any():
+
+        with_model = ready & table.has_name(table.model, request.model.config_digest)
+        if not with_model.any():
             served = self._registry.rows[int(ready.argmax())].worker.model.name
             raise UnavailableError(f"The workers serve {served}, not {request.model.name}.")
-        if not (serving := serving & table.named(table.weights, request.weights)).any():
+        with_weights = with_model & table.has_name(table.weights, request.weights)
+        if not with_weights.any():
             raise UnavailableError("No decode worker has the weights that this answer was begun with.")
-        if not (fitting := serving & (length <= table.max_tokens)).any():
+
+        new_tokens = max(1, request.max_tokens)
+        length = request.prompt_tokens + new_tokens
+        fitting = with_weights & (length <= table.max_tokens)
+        if not fitting.any():
+            longest = table.max_tokens[with_weights].max()
             raise RequestError(
-                f"The maximum context length is {table.max_tokens[serving].max():.0f} tokens, but the request needs "
-                f"{length}: {request.prompt_tokens} in the prompt and {length - request.prompt_tokens} to generate.",
+                f"The maximum context length is {longest:.0f} tokens, but the request needs "
+                f"{length}: {request.prompt_tokens} in the prompt and {new_tokens} to generate.",
                 "prompt",
             )
-        if not (free := fitting & (table.requests < table.capacity)).any():
+        with_room: Mask = fitting & (table.requests < table.capacity)
+        if not with_room.any():
             raise OverloadedError("Every decode worker's queue is full, at decode.max_queued.")
-        fresh: Mask = free & untried
-        return fresh if fresh.any() else free
+        fresh = with_room & untried
+        return fresh if fresh.any() else with_room
 
-    def _best(self, among: Mask, costs: NDArray[np.float64]) -> Member:
-        """Ties go to the one picked longest ago."""
+    def _cached_tokens(self, hits: Hits, cut: int) -> tuple[Column, Column]:
+        """For each row, the tokens that a handoff need not send to it, and those that it need not compute."""
+        if self._config.policy != "kv_aware":
+            hits = _NO_HITS
+        held = self._table.cached_tokens(hits.main, cut)
+        if hits.usable == hits.main:
+            return held, held
+        return held, self._table.cached_tokens(hits.usable, cut)
+
+    def _prefill_costs(self, prefills: Mask, pool_size: int, cached: Column) -> Column:
+        table = self._table
+        if self._config.policy != "kv_aware":
+            return table.queued
+        is_hot = table.recent > HOT * (table.recent @ prefills) / pool_size
+        return table.queued + RECENT * table.recent - np.where(is_hot, 1, CACHED) * cached
+
+    def _best(self, among: Mask, costs: Column) -> Member:
+        """The worker with the least cost. Ties go to the one picked longest ago."""
         rows = among.nonzero()[0]
         if self._config.policy != "round_robin":
-            rows = rows[(theirs := costs[rows]) == theirs[theirs.argmin()]]
-        return self._registry.rows[int(rows[self._table.picked_at[rows].argmin()])]
+            their_costs = costs[rows]
+            rows = rows[their_costs == their_costs[their_costs.argmin()]]
+        row = rows[self._table.picked_at[rows].argmin()]
+        return self._registry.rows[int(row)]
 
-    def _best_pair(self, prefills: Mask, costs: NDArray[np.float64], decoders: Mask) -> tuple[Member, Mask] | None:
-        """The best prefill worker that has partners among `decoders`, and those."""
-        prefills, partners = prefills.copy(), np.zeros_like(decoders)
-        while prefills.any():
-            prefill = self._best(prefills, costs)
+    def _best_pair(self, prefills: Mask, costs: Column, decodes: Mask) -> tuple[Member, Mask] | None:
+        """The best prefill worker that has partners among `decodes`, and those partners."""
+        remaining = prefills.copy()
+        while remaining.any():
+            prefill = self._best(remaining, costs)
+            partners = np.zeros_like(decodes)
             partners[prefill.partner_rows] = True
-            if (partners := partners & decoders).any():
+            partners &= decodes
+            if partners.any():
                 return prefill, partners
-            prefills[prefill.row] = False
+            remaining[prefill.row] = False
         return None
 
-    def _why_alone(self, request: pb.PairRequest, decode: Member, decoders: Mask, prefills: Mask) -> str:
-        """Raises, if decode should not compute the prompt in their place."""
-        if largest := self._best_pair(prefills, -self._table.max_tokens, decoders):
-            if self._best_pair(
-                prefills & (request.prompt_tokens - 1 <= self._table.max_tokens), self._table.queued, decoders
-            ):
-                raise OverloadedError("Every prefill worker's queue is full, at prefill.max_queued.")
-            if request.resumed:
-                return ""
-            most = f"prefill.cache_size allows at most {1 + largest[0].worker.max_tokens}"
-            raise RequestError(f"The prompt has {request.prompt_tokens} tokens, but {most}.", "prompt")
+    def _fallback_reason(self, request: pb.PairRequest, decode: Member, decodes: Mask, prefills: Mask) -> str | None:
+        """Why no prefill worker takes the prompt, or None if that is by design. Raises if decode must not either."""
+        table = self._table
+        largest = self._best_pair(prefills, -table.max_tokens, decodes)
+        if largest is None:
+            return self._why_unpaired(decode)
+        fitting = prefills & (request.prompt_tokens - 1 <= table.max_tokens)
+        if self._best_pair(fitting, table.queued, decodes):
+            raise OverloadedError("Every prefill worker's queue is full, at prefill.max_queued.")
+        if request.resumed:
+            return None
+        prefill, _ = largest
+        limit = f"prefill.cache_size allows at most {1 + prefill.worker.max_tokens}"
+        raise RequestError(f"The prompt has {request.prompt_tokens} tokens, but {limit}.", "prompt")
+
+    def _why_unpaired(self, decode: Member) -> str:
         for prefill, pair in decode.pairs.items():
             if pair in self._registry.unproven:
                 return f"{decode.id} has not reached {prefill.id}: {pair.failure or 'its probe has yet to end'}"
@@ -139,11 +192,19 @@ class Router:
                 return f"{prefill.id} and {decode.id} cannot pair: {error}"
         return "no prefill worker is ready"
 
-    def _count(self, member: Member) -> None:
-        self._table.picked_at[member.row] = next(self._turns)
-        self._table.requests[member.row] += 1
+    def _assign_prefill(self, prefill: Member, tokens: float, pool_size: int) -> None:
+        """Count the `tokens` that it is to compute, ahead of its next heartbeat."""
+        self._count_request(prefill)
+        self._table.queued[prefill.row] += tokens
+        self._table.recent *= 1 - 1 / (MEMORY * pool_size)
+        self._table.recent[prefill.row] += tokens
 
-    def _pairing(self, decode: Member, fallback: str = "", **handoff: Any) -> pb.Pairing:
-        self._count(decode)
-        known: dict[str, Any] = {"max_tokens": decode.worker.max_tokens, "weights": decode.worker.layout.weights}
-        return pb.Pairing(decode=decode.worker.peer, fallback=fallback or None, **known, **handoff)
+    def _assign_decode(self, decode: Member) -> pb.Pairing:
+        """A pairing that has no prefill worker yet."""
+        self._count_request(decode)
+        worker = decode.worker
+        return pb.Pairing(decode=worker.peer, max_tokens=worker.max_tokens, weights=worker.layout.weights)
+
+    def _count_request(self, member: Member) -> None:
+        self._table.picked_at[member.row] = next(self._picks)
+        self._table.requests[member.row] += 1

@@ -10,58 +10,80 @@ from disagg.index.prefixes import Match
 from disagg.v1 import coordinator_pb2 as pb
 
 Mask = NDArray[np.bool_]
+Column = NDArray[np.float64]
+_COLUMNS = 9
 
 
 class WorkerTable:
-    """A worker keeps its row for as long as it is ready. That is also its bit in the index."""
+    """A worker keeps its row for as long as it is ready. The row is also its bit in the index's matches."""
 
     def __init__(self) -> None:
-        self._names: dict[str, int] = {}
-        self._free: list[int] = []
-        self.size = 0
-        self._hold(np.zeros((9, 0)))
+        self._name_ids: dict[str, int] = {}  # for models and weights
+        self._free_rows: list[int] = []  # a heap
+        self.size = 0  # a multiple of 8
+        self._set_columns(np.zeros((_COLUMNS, 0)))
 
     def add(self, worker: pb.Worker) -> int:
-        if not self._free:
-            self._free, self.size = list(range(self.size, 2 * self.size + 8)), 2 * self.size + 8
-            self._hold(np.pad(self._columns, ((0, 0), (0, len(self._free)))))
-        row, peers = heapq.heappop(self._free), self.taking == worker.role
-        names = (
-            self._names.setdefault(n, len(self._names)) for n in (worker.model.config_digest, worker.layout.weights)
-        )
+        """Returns its row. It takes no requests until `update`."""
+        if not self._free_rows:
+            self._grow()
+        row = heapq.heappop(self._free_rows)
         self._columns[:, row] = 0
-        self.max_tokens[row], self.capacity[row] = worker.max_tokens, max(0, worker.capacity) or np.inf
-        self.model[row], self.weights[row] = names
-        self.recent[row] = self.recent[peers].mean() if peers.any() else 0  # or a newcomer would be sent everything
+        self.max_tokens[row] = worker.max_tokens
+        self.capacity[row] = worker.capacity if worker.capacity > 0 else np.inf
+        self.model[row] = self._name_id(worker.model.config_digest)
+        self.weights[row] = self._name_id(worker.layout.weights)
+        same_pool = self.role == worker.role
+        if same_pool.any():
+            self.recent[row] = self.recent[same_pool].mean()  # or a newcomer would be sent everything
         return row
 
     def update(self, row: int, role: int, load: pb.Load) -> None:
-        self.taking[row], self.requests[row], self.queued[row] = (
-            role * (not load.draining),
-            load.requests,
-            load.queued_tokens,
-        )
+        self.role[row] = pb.ROLE_UNSPECIFIED if load.draining else role
+        self.requests[row] = load.requests
+        self.queued[row] = load.queued_tokens
 
     def remove(self, row: int) -> None:
-        self.taking[row] = 0
-        heapq.heappush(self._free, row)
+        self.role[row] = pb.ROLE_UNSPECIFIED
+        heapq.heappush(self._free_rows, row)
 
-    def named(self, column: NDArray[np.float64], name: str) -> Mask | bool:
-        """Which rows have this model or these weights. An empty name is any."""
-        return not name or column == self._names.get(name, -1)
+    def takes_requests(self, row: int) -> bool:
+        return bool(self.role[row] != pb.ROLE_UNSPECIFIED)
 
-    def spread(self, matches: Iterable[Match], most: int) -> NDArray[np.float64]:
-        """Each row's matched tokens."""
-        cached, every = np.zeros(self.size), (1 << self.size) - 1
-        for tokens, ranks in matches:
-            bits = np.frombuffer((ranks & every).to_bytes(self.size // 8, "little"), np.uint8)
-            cached[np.unpackbits(bits, bitorder="little").view(bool)] = min(tokens, most)
+    def has_name(self, column: Column, name: str) -> Mask | bool:
+        """Which rows have this model or these weights. An empty name matches all."""
+        if not name:
+            return True
+        rows: Mask = column == self._name_ids.get(name, -1)
+        return rows
+
+    def cached_tokens(self, matches: Iterable[Match], most: int) -> Column:
+        """Each row's matched tokens, up to `most`."""
+        cached = np.zeros(self.size)
+        all_rows = (1 << self.size) - 1
+        for tokens, row_bits in matches:
+            packed = (row_bits & all_rows).to_bytes(self.size // 8, "little")
+            rows = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").view(bool)
+            cached[rows] = min(tokens, most)
         return cached
 
-    def _hold(self, columns: NDArray[np.float64]) -> None:
+    def _name_id(self, name: str) -> int:
+        return self._name_ids.setdefault(name, len(self._name_ids))
+
+    def _grow(self) -> None:
+        added = self.size + 8
+        self._free_rows = list(range(self.size, self.size + added))
+        self.size += added
+        self._set_columns(np.pad(self._columns, ((0, 0), (0, added))))
+
+    def _set_columns(self, columns: NDArray[np.float64]) -> None:
         self._columns = columns
-        self.taking = columns[0]  # its role, or 0 if it takes no requests
-        self.max_tokens, self.capacity, self.model, self.weights = columns[1:5]
-        self.requests, self.queued = columns[5:7]  # estimates, between heartbeats
-        self.picked_at = columns[7]  # the number of the last pairing that it was in
-        self.recent = columns[8]  # prefill: the tokens that it was lately given to compute, fading
+        self.role: Column = columns[0]  # ROLE_UNSPECIFIED if the row is free or its worker is draining
+        self.max_tokens: Column = columns[1]
+        self.capacity: Column = columns[2]
+        self.model: Column = columns[3]
+        self.weights: Column = columns[4]
+        self.requests: Column = columns[5]  # an estimate between heartbeats, as is the next
+        self.queued: Column = columns[6]  # prompt tokens
+        self.picked_at: Column = columns[7]  # the number of its latest pick
+        self.recent: Column = columns[8]  # prefill: the tokens that it was lately given to compute, fading
