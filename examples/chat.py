@@ -31,7 +31,8 @@ def ask(url, question):
 
 with subprocess.Popen([sys.executable, "-m", "disagg", "up", CONFIG], stdout=subprocess.PIPE, text=True) as cluster:
     try:
-        if not (serving := re.search(r"http://\S+", cluster.stdout.readline())):
+        serving = re.search(r"http://\S+", cluster.stdout.readline())
+        if not serving:
             sys.exit(cluster.wait())  # it has said why
         ask(serving[0], " ".join(sys.argv[1:]) or "Why is the sky blue? Answer in two sentences.")
     finally:

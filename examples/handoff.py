@@ -6,7 +6,11 @@ import torch
 
 from disagg import Agent, Group, Layout, Pool, Slice, TensorSpec, Ticket
 
-LAYERS, BLOCKS, BLOCK_SIZE, HEADS, DIM = 4, 32, 16, 2, 64
+LAYERS = 4
+BLOCKS = 32
+BLOCK_SIZE = 16
+HEADS = 2
+DIM = 64
 SPECS = [TensorSpec(name, "float32", {"dim": DIM}, heads=HEADS) for name in ("k", "v")]
 LAYOUT = Layout("my-model@v1", [Group("attention", range(LAYERS), SPECS, BLOCKS, BLOCK_SIZE)])
 
@@ -28,15 +32,15 @@ def register(cache):
 def prefill(addresses):
     with register(make_cache(seed=1)) as agent:
         addresses.put(agent.address)
-        piece = Slice.of(LAYOUT, PROMPT, {"attention": SOURCE_TABLE}, cut=TICKET.cut)
-        agent.send(TICKET, piece).wait()  # sealed: the blocks may be freed
+        kv_slice = Slice.of(LAYOUT, PROMPT, {"attention": SOURCE_TABLE}, cut=TICKET.cut)
+        agent.send(TICKET, kv_slice).wait()  # sealed: the blocks may be freed
 
 
 def decode(source):
     cache = make_cache(seed=2)
     with register(cache) as agent:
-        piece = Slice.of(LAYOUT, PROMPT, {"attention": DESTINATION_TABLE}, cut=TICKET.cut)
-        receipt = agent.receive(TICKET, piece, source).wait()  # committed: the blocks may be read
+        kv_slice = Slice.of(LAYOUT, PROMPT, {"attention": DESTINATION_TABLE}, cut=TICKET.cut)
+        receipt = agent.receive(TICKET, kv_slice, source).wait()  # committed: the blocks may be read
     exact = torch.equal(cache[:, :, DESTINATION_TABLE], make_cache(seed=1)[:, :, SOURCE_TABLE[:3]])
     print(f"received {receipt.kv_bytes} bytes over {receipt.transport}; exact: {exact}")
 

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from support.commands import ROOT, run
 
 import disagg
+import disagg.kda
 from disagg.cli.commands import app
 from disagg.config.loading import load_config
 
@@ -89,3 +90,20 @@ def test_the_library_example_moves_its_blocks():
         sending.wait()
     for name in ("keys", "values"):
         assert torch.equal(torch.stack(source[name])[:, [5, 2]], torch.stack(destination[name])[:, [1, 7]])
+
+
+def test_the_kda_example_verifies_a_round_and_flushes_it():
+    (code,) = blocks("python", [ROOT / "docs/kda.md"])
+    qkv = torch.randn(1, 4, 24)
+    names = {
+        "ReplayCaches": disagg.kda.ReplayCaches,
+        "states": torch.zeros(2, 3, 2, 4, 4),
+        "conv_windows": torch.zeros(2, 3, 24, 3),
+        "qkv": qkv,
+        "log_decay": -torch.rand(1, 4, 2, 4),
+        "beta": torch.rand(1, 4, 2),
+        "conv_weight": torch.randn(24, 4),
+    }
+    exec(code, names := names | {"slot": 1, "prompt_length": 10, "accepted": 2})
+    assert names["outputs"].shape == (1, 4, 2, 4)
+    assert torch.equal(names["conv_windows"][1, 1], qkv[0, :3].T)

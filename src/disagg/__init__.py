@@ -1,4 +1,7 @@
-"""Disaggregated LLM serving with checked handoffs. The names in `__all__` are the whole public Python API."""
+"""Disaggregated LLM serving with checked handoffs.
+
+The public Python API is the names in `__all__`, and those in `disagg.kda.__all__`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -69,9 +72,11 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> object:
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"disagg.{home}"), name):
-            return getattr(module, name)
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"disagg.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module 'disagg' has no attribute {name!r}")
 
 

@@ -43,6 +43,10 @@ class DeadlineError(DisaggError):
     """A request ran past `gateway.request_timeout`. The gateway answers 504."""
 
 
+class ReplayError(DisaggError):
+    """A call that would have read or written the wrong KDA state or history. Nothing was changed."""
+
+
 class HandoffError(DisaggError):
     """A handoff ended without a commit. Its blocks are no longer touched, and the destination's hold nothing valid."""
 

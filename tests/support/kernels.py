@@ -27,10 +27,13 @@ def assert_verify_agrees(device, dim, columns, drafts, dtype):
     memory = [torch.randn(rows + 2, heads, dim, dim), *history, -torch.rand(kept), torch.rand(kept[:3])]
     copies = [tensor.to(device, copy=True) for tensor in memory]
     for count in (drafts + 1, 2, 1):
+        if count == 2:  # the later rounds have the state as vLLM keeps it: [v, k], in pages that hold more
+            pages = torch.zeros(rows + 2, heads + 1, dim, dim, device=device)
+            copies[0] = pages[:, 1:].mT.copy_(copies[0])
         shape, accepted = (rows, count, heads, dim), torch.randperm(rows)
         tokens = [torch.randn(rows, count, channels).to(dtype), -torch.rand(shape), torch.rand(shape[:3])]
-        expected = kda.verify(kda.Tokens(*tokens), conv, memory[0], kda.History(*memory[1:]), slots, accepted)
-        given, indices = kda.Tokens(*(t.to(device) for t in tokens)), (slots.to(device), accepted.to(device))
+        expected = kda.verify(kda.Projections(*tokens), conv, memory[0], kda.History(*memory[1:]), slots, accepted)
+        given, indices = kda.Projections(*(t.to(device) for t in tokens)), (slots.to(device), accepted.to(device))
         found = kda_triton.verify(given, conv.to(device), copies[0], kda.History(*copies[1:]), *indices)
         for one, other in zip([found, *copies], [expected, *memory], strict=True):
             limit = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps  # a sum may round the other way

@@ -1,4 +1,4 @@
-"""`kda.verify` as one Triton kernel. With TRITON_INTERPRET=1 it runs on host memory.
+"""`recurrence.verify` as one Triton kernel. With TRITON_INTERPRET=1 it runs on host memory.
 
 A program has one head of one row. It keeps that head's state in registers through the replay, the golden token and the
 drafts, so the state is read once and written once, however many tokens there are.
@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from disagg.kda.recurrence import History, Tokens
+from disagg.kda.recurrence import History, Projections
 
 
 @triton.jit
@@ -76,32 +76,44 @@ def verify_heads(
 ) -> None:
     SECTION: tl.constexpr = HEADS * DIM
     CHANNELS: tl.constexpr = 3 * SECTION
-    row, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, LANES)
-    live, channel, count = lane < DIM, head * DIM + lane, tl.load(accepted + row)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    lane = tl.arange(0, LANES)
+    live = lane < DIM
+    channel = head * DIM + lane
+    count = tl.load(accepted + row)
+
+    # Load the committed state, and apply the drafts that were accepted.
     square = live[:, None] & live[None, :]
     committed = pool + (tl.load(slots + row) * SECTION + channel[:, None]) * DIM + lane[None, :]
     state = tl.load(committed, mask=square, other=0)
     for draft in tl.static_range(DRAFTS):
         if draft < count:
             at = (row * DRAFTS + draft) * SECTION + channel
-            key, value = tl.load(kept_keys + at, live, 0), tl.load(kept_values + at, live, 0)
+            key = tl.load(kept_keys + at, live, 0)
+            value = tl.load(kept_values + at, live, 0)
             beta = tl.load(kept_betas + (row * DRAFTS + draft) * HEADS + head)
             state = _update(state, key, value, tl.load(kept_decays + at, live, 0), beta)
     tl.debug_barrier()  # every thread has read the old drafts before any overwrites them
 
+    # Run the new tokens. The first is committed, and the others are kept as drafts.
     home = kept_window + row * (COLUMNS + DRAFTS) * CHANNELS + channel[None, :]
-    window, fresh = home + count * CHANNELS, inputs + row * COUNT * CHANNELS + channel[None, :]
+    window = home + count * CHANNELS
+    fresh = inputs + row * COUNT * CHANNELS + channel[None, :]
     tap = tl.arange(0, TAPS)[:, None]
-    taps, mask = conv + channel[None, :] * WIDTH + tap, (tap < WIDTH) & live[None, :]
+    taps = conv + channel[None, :] * WIDTH + tap
+    mask = (tap < WIDTH) & live[None, :]
     for token in tl.static_range(COUNT):
         index = COLUMNS + 1 - WIDTH + token + tap
         query = _convolve(window, fresh, taps, index, mask, COLUMNS, CHANNELS)
         key = _convolve(window + SECTION, fresh + SECTION, taps + SECTION * WIDTH, index, mask, COLUMNS, CHANNELS)
         third = 2 * SECTION
         value = _convolve(window + third, fresh + third, taps + third * WIDTH, index, mask, COLUMNS, CHANNELS)
-        query, key = query / tl.sqrt((tl.sum(query * query) + 1e-6) * DIM), key / tl.sqrt(tl.sum(key * key) + 1e-6)
+        query = query / tl.sqrt((tl.sum(query * query) + 1e-6) * DIM)
+        key = key / tl.sqrt(tl.sum(key * key) + 1e-6)
         at = (row * COUNT + token) * SECTION + channel
-        decay, beta = tl.load(decays + at, live, 0), tl.load(betas + (row * COUNT + token) * HEADS + head)
+        decay = tl.load(decays + at, live, 0)
+        beta = tl.load(betas + (row * COUNT + token) * HEADS + head)
         state = _update(state, key, value, decay, beta)
         tl.store(outputs + at, tl.sum(state * query[:, None], 0), live)
         if token == 0:
@@ -113,6 +125,7 @@ def verify_heads(
             tl.store(kept_decays + at, decay, live)
             tl.store(kept_betas + (row * DRAFTS + token - 1) * HEADS + head, beta)
 
+    # Keep the window after the golden token, followed by the drafts' inputs.
     column = tl.arange(0, SPAN)[:, None]
     kept = (column < COLUMNS + COUNT - 1) & live[None, :]
     for section in tl.static_range(3):
@@ -122,20 +135,59 @@ def verify_heads(
 
 
 def verify(
-    tokens: Tokens,
-    conv: torch.Tensor,
+    tokens: Projections,
+    conv_weight: torch.Tensor,
     pool: torch.Tensor,
     history: History,
     slots: torch.Tensor,
     accepted: torch.Tensor,
 ) -> torch.Tensor:
-    """As `kda.verify`. The kernel trusts `slots` and `accepted`, which `ReplayCaches.begin` has checked."""
-    if not all(tensor.is_contiguous() for tensor in (pool, *history)):
-        raise ValueError("the state pool and the replay caches must be contiguous")
+    """As `recurrence.verify`. `history` must be contiguous. The kernel trusts all that `ReplayCaches` has checked."""
+    if pool.is_contiguous():
+        return _launch(tokens, conv_weight, pool, history, slots, accepted)
+    # The kernel has no strides, so it works on a copy of these rows' state.
+    gathered = pool[slots].contiguous()
+    outputs = _launch(tokens, conv_weight, gathered, history, torch.arange(len(slots), device=slots.device), accepted)
+    pool[slots] = gathered
+    return outputs
+
+
+def _launch(
+    tokens: Projections,
+    conv_weight: torch.Tensor,
+    pool: torch.Tensor,
+    history: History,
+    slots: torch.Tensor,
+    accepted: torch.Tensor,
+) -> torch.Tensor:
     rows, count, heads, dim = tokens.decays.shape
-    drafts, span, width = history.keys.shape[1], history.window.shape[1], conv.shape[1]
-    given = (t.contiguous() for t in (tokens.inputs, tokens.decays.float(), tokens.betas.float(), conv))
+    drafts = history.keys.shape[1]
+    span = history.window.shape[1]
+    width = conv_weight.shape[1]
     outputs = pool.new_empty(rows, count, heads, dim)
-    sizes = (count, drafts, span - drafts, width, heads, dim, *map(triton.next_power_of_2, (dim, width, span)))
-    verify_heads[rows, heads](*given, pool, *history, slots, accepted, outputs, *sizes, num_warps=8)
+    verify_heads[rows, heads](
+        inputs=tokens.inputs.contiguous(),
+        decays=tokens.decays.float().contiguous(),
+        betas=tokens.betas.float().contiguous(),
+        conv=conv_weight.contiguous(),
+        pool=pool,
+        kept_window=history.window,
+        kept_keys=history.keys,
+        kept_values=history.values,
+        kept_decays=history.decays,
+        kept_betas=history.betas,
+        slots=slots,
+        accepted=accepted,
+        outputs=outputs,
+        COUNT=count,
+        DRAFTS=drafts,
+        COLUMNS=span - drafts,
+        WIDTH=width,
+        HEADS=heads,
+        DIM=dim,
+        LANES=triton.next_power_of_2(dim),
+        TAPS=triton.next_power_of_2(width),
+        SPAN=triton.next_power_of_2(span),
+        num_warps=8,
+    )
     return outputs

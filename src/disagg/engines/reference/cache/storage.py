@@ -7,7 +7,7 @@ import torch
 
 from disagg.contract.layout import Group, Layout
 from disagg.engines.reference.cache.values import as_bytes
-from disagg.kda.replay import ReplayCaches
+from disagg.kda import ReplayCaches
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
@@ -36,7 +36,13 @@ class Storage:
     def enable_replay(self, group: str, requests: int, drafts: int) -> None:
         """`group` must be KDA state."""
         tensors = self.tensors[group]
-        self.replay[group] = ReplayCaches(tensors["recurrent_0"], tensors["conv_0"].squeeze(2), requests, drafts)
+        self.replay[group] = ReplayCaches(
+            tensors["recurrent_0"],
+            tensors["conv_0"].squeeze(2),
+            state_order="kv",
+            max_requests=requests,
+            max_drafts=drafts,
+        )
 
     def recycle(self, group: str, blocks: list[int]) -> None:
         if group in self.replay:
@@ -92,7 +98,7 @@ class Storage:
 
     def close(self) -> None:
         for replay in self.replay.values():
-            replay.release()
+            replay.close()
         self.replay.clear()
 
     def _is_replaying(self, group: str, slot: int) -> bool:

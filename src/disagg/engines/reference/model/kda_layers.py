@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from disagg.engines.reference.model.loading import Model
-from disagg.kda.recurrence import Tokens
-from disagg.kda.replay import ReplayCaches, Round
+from disagg.kda import ReplayCaches
 
 
 def kda_layers(model: Model) -> list[Any]:
@@ -17,9 +16,9 @@ def kda_layers(model: Model) -> list[Any]:
 
 
 @contextmanager
-def replaying(layers: list[Any], replay: ReplayCaches, batch: Round) -> Iterator[None]:
+def replaying(layers: list[Any], replay: ReplayCaches) -> Iterator[None]:
     for index, layer in enumerate(layers):
-        layer.forward = functools.partial(_forward, layer, index, replay, batch)
+        layer.forward = functools.partial(_forward, layer, index, replay)
     try:
         yield
     finally:
@@ -27,9 +26,14 @@ def replaying(layers: list[Any], replay: ReplayCaches, batch: Round) -> Iterator
             del layer.forward
 
 
-def _forward(layer: Any, index: int, replay: ReplayCaches, batch: Round, hidden_states: torch.Tensor, **_: Any) -> Any:
+def _forward(layer: Any, index: int, replay: ReplayCaches, hidden_states: torch.Tensor, **_: Any) -> Any:
     inputs = torch.cat([project(hidden_states) for project in (layer.q_proj, layer.k_proj, layer.v_proj)], -1)
-    tokens = Tokens(inputs, layer.forget_gate(hidden_states), layer.b_proj(hidden_states).sigmoid())
-    outputs = replay.verify(index, batch, tokens, layer.conv1d.weight.squeeze(1)).to(hidden_states.dtype)
+    outputs = replay.verify(
+        index,
+        qkv=inputs,
+        log_decay=layer.forget_gate(hidden_states),
+        beta=layer.b_proj(hidden_states).sigmoid(),
+        conv_weight=layer.conv1d.weight.squeeze(1),
+    ).to(hidden_states.dtype)
     gate = layer.g_b_proj(layer.g_a_proj(hidden_states)).view(outputs.shape)
     return layer.o_proj(layer.o_norm(outputs, gate).flatten(2))

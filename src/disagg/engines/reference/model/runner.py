@@ -137,8 +137,8 @@ class Runner:
                     pool[:, slot] = 0
             if slot not in replay:
                 replay.seed(slot, row.computed)
-        batch = replay.begin(slots, [row.computed for row in rows], [len(row.tokens) - 1 for row in rows])
-        return replaying(self._kda_layers, replay, batch)
+        replay.begin(slots, [row.computed for row in rows], [len(row.tokens) - 1 for row in rows])
+        return replaying(self._kda_layers, replay)
 
     def _addresses(
         self, group: Group, rows: Sequence[Row], positions: torch.Tensor, is_real: torch.Tensor
