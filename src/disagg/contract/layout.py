@@ -14,7 +14,7 @@ ITEM_SIZES = {
     **dict.fromkeys(("float64", "int64"), 8),
 }
 KINDS = ("attention", "mla", "state")
-_OWN_AXES = {"block", "token", "head"}
+_IMPLIED_AXES = {"block", "token", "head"}
 
 
 def _require(condition: object, problem: str) -> None:
@@ -24,8 +24,8 @@ def _require(condition: object, problem: str) -> None:
 
 def name_group(kind: str, earlier: Sequence[str]) -> str:
     """`full`, `window`, `window2` and so on. Two engines pair only if they name their groups alike."""
-    twins = sum(name.startswith(kind) for name in earlier)
-    return f"{kind}{twins + 1}" if twins else kind
+    same_kind = [name for name in earlier if name.startswith(kind)]
+    return f"{kind}{len(same_kind) + 1}" if same_kind else kind
 
 
 def _require_distinct(what: str, values: Sequence[object]) -> None:
@@ -53,8 +53,10 @@ class TensorSpec:
         object.__setattr__(self, "axes", dict(self.axes))
         where = f"tensor {self.name!r}"
         _require(self.dtype in ITEM_SIZES, f"{where}: dtype is {self.dtype!r}; use one of {', '.join(ITEM_SIZES)}")
-        _require(not _OWN_AXES & set(self.axes), f"{where}: block, token and head are implied; leave them out of axes")
-        _require(min(self.heads, 1, *self.axes.values()) == 1, f"{where}: heads and axes must be at least 1")
+        implied = _IMPLIED_AXES & set(self.axes)
+        _require(not implied, f"{where}: block, token and head are implied; leave them out of axes")
+        sizes = [self.heads, *self.axes.values()]
+        _require(min(sizes) >= 1, f"{where}: heads and axes must be at least 1")
 
     @property
     def head_bytes(self) -> int:
@@ -103,7 +105,7 @@ class Group:
         return next(tensor for tensor in self.tensors if tensor.name == name)
 
     def blocks_for(self, tokens: int) -> int:
-        """How many ordinals the first `tokens` tokens span."""
+        """How many blocks the first `tokens` tokens take."""
         return -(-tokens // self.block_size)
 
     def window_start(self, position: int) -> int:
@@ -115,7 +117,10 @@ class Group:
         return self.window_start(cut) // self.window_alignment * self.window_alignment
 
     def first_ordinal(self, cut: int, skip: int = 0) -> int:
-        """The first block that a side lists: it is inside the window at `cut`, and not wholly within `skip`."""
+        """The index, in a block table, of the first block that a side lists.
+
+        That block is inside the window at `cut`, and not wholly within `skip`.
+        """
         return max(self.first_token(cut), skip) // self.block_size
 
 
@@ -157,12 +162,13 @@ class Layout:
         return next(group for group in self.groups if group.name == name)
 
     def layers_of(self, group: Group, rank: int) -> tuple[int, ...]:
+        """The layers of `group` that lie in a rank's pipeline stage."""
         stage = rank // self.tensor_parallel
         first = sum(self.stages[:stage])
         return tuple(layer for layer in group.layers if first <= layer < first + self.stages[stage])
 
     def heads_of(self, tensor: TensorSpec, rank: int) -> range:
-        """With more ranks than heads, neighbouring ranks hold the same head."""
+        """The heads that a rank holds. With more ranks than heads, neighbouring ranks hold the same one."""
         if tensor.replicated:
             return range(tensor.heads)
         first = rank % self.tensor_parallel * tensor.heads // self.tensor_parallel

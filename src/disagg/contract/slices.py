@@ -85,18 +85,23 @@ class Slice:
             raise ContractError(Violation.BAD_RANGE, "cut", cut, f"from 1 to {len(tokens)}, the number of tokens")
         if not 0 <= skip <= cut:
             raise ContractError(Violation.BAD_RANGE, "skip", skip, f"from 0 to {cut}, the cut")
-        if set(tables) != (names := {group.name for group in layout.groups}):
+        names = {group.name for group in layout.groups}
+        if set(tables) != names:
             raise ConfigError(f"there are tables for {sorted(tables)}, but the layout's groups are {sorted(names)}")
         blocks = {group.name: _trim(group, tables[group.name], cut, skip) for group in layout.groups}
-        return cls(cut, skip, chain_hash(root_hash(salt, lora), tokens[:cut]), blocks, seed_position=cut)
+        content = chain_hash(root_hash(salt, lora), tokens[:cut])
+        return cls(cut, skip, content, blocks, seed_position=cut)
 
     def span(self, group: Group) -> Span:
         blocks = self.blocks[group.name]
-        return Span(blocks, group.block_size, (group.blocks_for(self.cut) - len(blocks)) * group.block_size)
+        first_block = group.blocks_for(self.cut) - len(blocks)
+        return Span(blocks, group.block_size, first_block * group.block_size)
 
     def token_range(self, group: Group) -> range:
         """The tokens that this slice's blocks of `group` hold."""
-        return range(0 if group.is_state else self.span(group).start, self.cut)
+        if group.is_state:
+            return range(self.cut)
+        return range(self.span(group).start, self.cut)
 
 
 def _trim(group: Group, table: Sequence[int], cut: int, skip: int) -> Ints:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_HELD_BYTES = 2040  # for more, hashlib gives up the GIL, and getting it back from a busy thread takes 5 ms
+# For a larger update hashlib gives up the GIL, and getting it back from a busy thread takes 5 ms.
+_UPDATE_BYTES = 2040
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,11 +23,13 @@ def root_hash(salt: str = "", lora: str = "") -> bytes:
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """The hash of `tokens`, following those that `parent` stands for."""
-    is_list = isinstance(tokens, list)  # which struct packs in half the time
-    packed = struct.pack(f"<{len(tokens)}I", *tokens) if is_list else np.asarray(tokens, "<u4").tobytes()
+    if isinstance(tokens, list):  # struct packs a list in half the time that numpy takes
+        packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    else:
+        packed = np.asarray(tokens, "<u4").tobytes()
     digest = hashlib.sha256(parent)
-    for start in range(0, len(packed), _HELD_BYTES):
-        digest.update(packed[start : start + _HELD_BYTES])
+    for start in range(0, len(packed), _UPDATE_BYTES):
+        digest.update(packed[start : start + _UPDATE_BYTES])
     return digest.digest()
 
 
