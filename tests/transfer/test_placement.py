@@ -11,7 +11,7 @@ from support.commands import write_config
 from disagg import ConfigError, TransferConfig
 from disagg.config.loading import load_config
 from disagg.config.schema import PoolConfig
-from disagg.engines.reference.model.parallel import check_devices
+from disagg.engines.reference.model.devices import check_devices
 from disagg.engines.vllm.command import command_for
 from disagg.launch.executor import config_for_worker
 from disagg.transport.fabric import Fabric

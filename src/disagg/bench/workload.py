@@ -58,7 +58,7 @@ def choose_workload(config: Config, shape: str, tokens: int, placement: Placemen
     """`shape` is one of SHAPES, or `model` for that many tokens of the config's model. It is on decode's device."""
     device = config.decode.devices[0]
     if device != "cpu":
-        from disagg.engines.reference.model.parallel import check_devices
+        from disagg.engines.reference.model.devices import check_devices
 
         check_devices(config.decode.model_copy(update={"devices": (device,), "tensor_parallel": 1}), "decode")
     workload = _model_workload(config, tokens) if shape == "model" else Workload.of_shape(shape)
@@ -68,7 +68,7 @@ def choose_workload(config: Config, shape: str, tokens: int, placement: Placemen
 def _model_workload(config: Config, tokens: int) -> Workload:
     # Imported here, since a benchmark's two processes need no transformers.
     from disagg.engines.checkpoint import Checkpoint
-    from disagg.engines.reference.model.probe import plan_cache
+    from disagg.engines.reference.model.plan import plan_cache
 
     plan = plan_cache(Checkpoint(config.model, weights=False), config.decode, "decode")
     return Workload.of_model(plan.layout, min(tokens, plan.context))

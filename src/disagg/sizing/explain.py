@@ -10,7 +10,7 @@ from disagg.contract.manifest import Manifest, needed_tokens
 from disagg.contract.route import Lane, Route
 from disagg.contract.slices import Slice
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.reference.model.probe import CachePlan, plan_pair
+from disagg.engines.reference.model.plan import CachePlan, plan_pair
 from disagg.errors import ConfigError
 
 

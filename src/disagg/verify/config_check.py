@@ -14,7 +14,7 @@ from disagg.net.addresses import bind
 from disagg.store.settings import check_store
 
 if TYPE_CHECKING:
-    from disagg.engines.reference.model.probe import CachePlan
+    from disagg.engines.reference.model.plan import CachePlan
 
 
 def check_config(loaded: Loaded, note: Callable[[str], None]) -> dict[Role, "CachePlan"]:
@@ -36,7 +36,7 @@ def check_config(loaded: Loaded, note: Callable[[str], None]) -> dict[Role, "Cac
 
 
 def _check_pool(config: Config, role: Role, note: Callable[[str], None]) -> None:
-    from disagg.engines.reference.model.parallel import check_devices
+    from disagg.engines.reference.model.devices import check_devices
     from disagg.transport.fabric import check_nics
 
     pool = config.pool(role)
@@ -58,7 +58,7 @@ def _check_transfer_path(config: Config) -> None:
 
 
 def _plan_caches(checkpoint: Checkpoint, config: Config, note: Callable[[str], None]) -> dict[Role, "CachePlan"]:
-    from disagg.engines.reference.model.probe import plan_pair
+    from disagg.engines.reference.model.plan import plan_pair
 
     roles = [role for role in ROLES if config.pool(role).engine == "reference"]
     plans = plan_pair(checkpoint, config, roles)

@@ -13,7 +13,7 @@ from support.waiting import eventually
 from disagg import ConfigError, PeerLostError
 from disagg.config.schema import Config
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.reference.model.probe import plan_pair
+from disagg.engines.reference.model.plan import plan_pair
 from disagg.engines.reference.model.random_model import ARCHITECTURES
 from disagg.errors import UnavailableError
 from disagg.net import wire

@@ -7,7 +7,7 @@ import pytest
 from disagg import ConfigError
 from disagg.config.schema import ModelConfig, PoolConfig
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.reference.model.probe import plan_cache
+from disagg.engines.reference.model.plan import plan_cache
 
 
 def plan(folder, **config):

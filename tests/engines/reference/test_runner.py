@@ -16,7 +16,7 @@ from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.storage import Storage
 from disagg.engines.reference.model.baseline import check_paging
 from disagg.engines.reference.model.loading import Model
-from disagg.engines.reference.model.probe import plan_cache
+from disagg.engines.reference.model.plan import plan_cache
 from disagg.engines.reference.model.random_model import ARCHITECTURES
 from disagg.engines.reference.model.runner import Row, Runner
 

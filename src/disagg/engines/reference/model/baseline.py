@@ -13,7 +13,8 @@ from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.storage import Storage, on_device
 from disagg.engines.reference.model.loading import Model, refusing
-from disagg.engines.reference.model.probe import CachePlan, layer_tensors
+from disagg.engines.reference.model.plan import CachePlan
+from disagg.engines.reference.model.probe import layer_tensors
 from disagg.engines.reference.model.runner import Row, Runner
 
 _PROMPT_LENGTHS = (4, 8)  # of the two sequences that `check_paging` runs

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from disagg.config.schema import PoolConfig, Role
+from disagg.config.schema import Role
 from disagg.config.values import gpu_index
 from disagg.errors import SettingError
 
@@ -77,37 +77,6 @@ def plan_sharding(module: Any, ranks: int, role: Role) -> Sharding:
 def _can_share(ranks: int, heads: int, kv_heads: int) -> bool:
     """Attention heads must divide evenly. KV heads may instead be repeated evenly."""
     return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
-
-
-def check_devices(pool: PoolConfig, role: Role, workers: int = 1) -> None:
-    """Raise SettingError unless this machine has the devices of that many workers."""
-    key = f"{role}.devices"
-    ranks = pool.tensor_parallel
-    for worker in range(workers):
-        devices = [pool.placement(worker * ranks + rank)[0] for rank in range(ranks)]
-        for device in devices:
-            _check_exists(device, key)
-        if set(devices) == {"cpu"}:
-            continue
-        if "cpu" in devices or len(set(devices)) < ranks:
-            raise SettingError(key, f"a worker's ranks would be on {', '.join(devices)}, but each needs its own GPU.")
-
-
-def _check_exists(device: str, key: str) -> None:
-    index = gpu_index(device)
-    visible = torch.cuda.device_count()
-    if index is None or index < visible:
-        return
-    problem = f"there is no {device}: {visible} GPUs are visible"
-    if not torch.version.cuda:
-        problem += f", as torch {torch.__version__} is built without CUDA"
-    raise SettingError(key, f"{problem}.")
-
-
-def use_device(device: str) -> None:
-    """Make `device` the calling thread's current one."""
-    if device != "cpu":
-        torch.cuda.set_device(device)
 
 
 def join_group(rendezvous_file: str, rank: int, ranks: int, device: str) -> None:

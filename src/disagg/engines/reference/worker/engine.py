@@ -12,7 +12,7 @@ from disagg.engines.checkpoint import Checkpoint
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.values import join_ranks
-from disagg.engines.reference.model.probe import plan_cache
+from disagg.engines.reference.model.plan import plan_cache
 from disagg.engines.reference.model.runner import Row
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.cancellation import uninterrupted

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.reference.model.probe import plan_cache
+from disagg.engines.reference.model.plan import plan_cache
 from disagg.engines.reference.worker import commands, replies
 from disagg.engines.reference.worker.rank import Rank
 from disagg.errors import DisaggError

@@ -5,8 +5,9 @@ from typing import Any, cast
 
 from disagg.config.schema import Config, Role
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.reference.model.parallel import leave_group, use_device
-from disagg.engines.reference.model.probe import CachePlan
+from disagg.engines.reference.model.devices import use_device
+from disagg.engines.reference.model.parallel import leave_group
+from disagg.engines.reference.model.plan import CachePlan
 from disagg.engines.reference.model.runner import Runner
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.rank_handoffs import RankHandoffs

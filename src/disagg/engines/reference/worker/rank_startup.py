@@ -11,7 +11,7 @@ from disagg.engines.reference.cache.storage import Storage, on_device
 from disagg.engines.reference.model.baseline import check_paging
 from disagg.engines.reference.model.loading import Model
 from disagg.engines.reference.model.parallel import join_group
-from disagg.engines.reference.model.probe import CachePlan
+from disagg.engines.reference.model.plan import CachePlan
 from disagg.errors import ConfigError, SettingError
 from disagg.transfer.agent import Agent
 from disagg.transfer.control import CoordinatorControl

@@ -10,8 +10,8 @@ from typing import Any
 
 from disagg.config.schema import Config, Role
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.reference.model.parallel import check_devices, use_device
-from disagg.engines.reference.model.probe import CachePlan
+from disagg.engines.reference.model.devices import check_devices, use_device
+from disagg.engines.reference.model.plan import CachePlan
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.follower import Follower
 from disagg.engines.reference.worker.rank import Rank
