@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 
 from support.commands import ROOT
 
@@ -18,3 +19,9 @@ def test_generated_files_are_current(tmp_path):
 
 def test_every_violation_is_documented():
     assert set(Violation) <= set(re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "contract.md").read_text(), re.MULTILINE))
+
+
+def test_no_two_classes_share_a_name():
+    sources = [path for path in (ROOT / "src/disagg").rglob("*.py") if path.parent.name != "v1"]
+    names = Counter(name for path in sources for name in re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []
