@@ -12,7 +12,7 @@ import grpc
 from disagg.config.schema import Config, Role
 from disagg.config.values import any_port, split_address
 from disagg.engines.vllm.command import check_installed, command_for
-from disagg.errors import UnavailableError
+from disagg.errors import DisaggError, UnavailableError
 from disagg.index.publisher import Publisher, secret_for
 from disagg.net import rpc
 from disagg.net.addresses import reserve
@@ -78,7 +78,7 @@ async def _drain(config: Config, name: str, leave: asyncio.Event) -> None:
     """The server chose its own gRPC port, so the coordinator is asked for that."""
     await leave.wait()
     channels = rpc.Channels(rpc.Network.of(config))
-    with contextlib.suppress(UnavailableError, grpc.RpcError):
+    with contextlib.suppress(DisaggError, grpc.RpcError):
         cluster = await asyncio.to_thread(fetch_status, config)
         for status in cluster.workers:
             peer = status.worker.peer

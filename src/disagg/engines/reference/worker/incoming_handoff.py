@@ -74,12 +74,14 @@ class IncomingHandoff:
         if prefill.http_address:  # a vLLM server, which the gateway has called already
             return pb.PrefillReply()
         message = wire.prefill_request(self._request, self._skip)
-        stub = PrefillStub(self._channels.to(prefill))
+        call = PrefillStub(self._channels.to(prefill)).Prefill(message)
         try:
-            reply: pb.PrefillReply = await stub.Prefill(message)
+            reply: pb.PrefillReply = await call
         except grpc.RpcError as error:
             lost = PeerLostError(f"{prefill.id} was lost: {rpc.describe(error)}")
             return pb.PrefillReply(failure=wire.encode_failure(lost))
+        finally:
+            call.cancel()  # cancelling this task does not reach a call that is still in its interceptor
         return reply
 
     async def _raise_prefill_failure(self) -> None:
