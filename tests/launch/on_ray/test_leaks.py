@@ -123,18 +123,20 @@ def test_no_secret_shows_in_ray_and_every_worker_loads_one_commit(hub, nodes, ra
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
 def test_verify_leaves_no_stored_block_on_any_node(nodes, llama, tmp_path, ending):
     def folders():
-        return [folder for place in (tempfile.gettempdir(), other) for folder in Path(place).glob("disagg-*-*")]
+        """By name, as another `verify` may be running on this machine."""
+        return [folder for folder in (Path(tempfile.gettempdir(), name), other / name) if folder.exists()]
 
     other = tmp_path / "other-node"
-    before = set(folders())
     pools = {"prefill": POOL | {"workers": 3}, "decode": POOL}  # so one is on the other node
     config = write_config(tmp_path, model={"name": llama}, store={"backend": "embedded"}, **pools)
     with subprocess.Popen([*DISAGG, "verify", config, "--ray", nodes.address]) as verify:
         eventually(lambda: list(other.rglob("*.kv")), 240)
+        (name,) = (folder.name for folder in other.glob("disagg-*-*"))
+        assert len(folders()) == 2
         if ending:
             verify.send_signal(ending)
     if ending == signal.SIGKILL:
-        eventually(lambda: set(folders()) <= before)
+        eventually(lambda: not folders())
     assert (verify.returncode == 0) == (ending is None)
-    assert set(folders()) <= before
+    assert not folders()
     eventually(lambda: not ours())
