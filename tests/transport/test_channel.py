@@ -1,6 +1,7 @@
 """The compiled loop on its own, over real UCX."""
 
 import ctypes
+import gc
 import itertools
 import os
 import queue
@@ -122,14 +123,26 @@ def test_bytes_move_while_python_holds_the_gil(ends):
         sys.setswitchinterval(interval)
 
 
-def test_an_idle_channel_sleeps(ends):
-    """Counts CPU time against a wait, so a busy machine cannot fail it."""
+@pytest.fixture
+def earlier_threads():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def test_an_idle_channel_sleeps(earlier_threads, ends):
+    """Counts its own threads' CPU time against a wait, so neither a busy machine nor another test can fail it."""
+
+    def cpu_seconds():
+        own = [thread for thread in psutil.Process().threads() if thread.id not in earlier_threads]
+        assert own
+        return sum(thread.user_time + thread.system_time for thread in own)
+
     memory = np.zeros(4096, np.uint8)
     ends[1].receive(pieces(memory, [(0, 4096)]), Framing(1024, 4, checksum=True), b"")  # as during a long prefill
     ends[0].events.next("opened")
-    before = sum(psutil.Process().cpu_times()[:2])
+    gc.collect()  # or a full collection could fall on one of those threads
+    before = cpu_seconds()
     threading.Event().wait(1.5)
-    assert sum(psutil.Process().cpu_times()[:2]) - before < 0.15
+    assert cpu_seconds() - before < 0.15
 
 
 def test_a_close_is_heard_at_both_ends(ends):

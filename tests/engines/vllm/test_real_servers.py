@@ -152,7 +152,8 @@ def test_a_mamba2_hybrid_pairs_with_other_ranks_and_another_block_size(tmp_path,
     save_with_random_weights(config, random_model("llama"), tmp_path)
     prompts = [prompt_of(length) for length in (3, 33, 97, 200)]
     on_decode = ["--tensor-parallel-size=2", "--block-size=96"]
-    assert_pair_equals_one_server(tmp_path, prompts, on_decode=on_decode)
+    caching = [] if ON_GPU else ["--no-enable-prefix-caching"]  # with it, the CPU build fails even with no handoff
+    assert_pair_equals_one_server(tmp_path, prompts, *caching, on_decode=on_decode)
 
 
 @pytest.mark.parametrize("engines", [("reference", "vllm"), ("vllm", "reference"), ("vllm", "vllm")], ids=" to ".join)
