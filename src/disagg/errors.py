@@ -64,7 +64,11 @@ class HandoffTimeoutError(HandoffError):
 
 
 class HandoffCancelledError(HandoffError):
-    """One of the sides cancelled."""
+    """One of the sides cancelled. On both sides, `reason` is what it gave to `cancel` or `decline`."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Violation(enum.StrEnum):

@@ -26,7 +26,6 @@ _PLAIN_ERRORS: dict[pb.Failure.Kind, type[DisaggError]] = {  # a subclass comes 
     pb.Failure.KIND_RESOURCE_EXHAUSTED: errors.ResourceExhaustedError,
     pb.Failure.KIND_PEER_LOST: errors.PeerLostError,
     pb.Failure.KIND_TIMEOUT: errors.HandoffTimeoutError,
-    pb.Failure.KIND_CANCELLED: errors.HandoffCancelledError,
     pb.Failure.KIND_OVERLOADED: errors.OverloadedError,
     pb.Failure.KIND_UNAVAILABLE: errors.UnavailableError,
 }
@@ -198,6 +197,8 @@ def encode_failure(error: DisaggError) -> pb.Failure:
         )
     if isinstance(error, RequestError):
         return pb.Failure(kind=pb.Failure.KIND_REQUEST, message=message, field=error.param)
+    if isinstance(error, errors.HandoffCancelledError):
+        return pb.Failure(kind=pb.Failure.KIND_CANCELLED, message=message, field=error.reason)
     for kind, error_type in _PLAIN_ERRORS.items():
         if isinstance(error, error_type):
             return pb.Failure(kind=kind, message=message)
@@ -209,5 +210,7 @@ def decode_failure(message: pb.Failure) -> DisaggError:
         return ContractError(Violation(message.violation), message.field, message.found, message.expected)
     if message.kind == pb.Failure.KIND_REQUEST:
         return RequestError(message.message, message.field or None)
+    if message.kind == pb.Failure.KIND_CANCELLED:
+        return errors.HandoffCancelledError(message.message, message.field)
     error_type = _PLAIN_ERRORS.get(message.kind, HandoffError)
     return error_type(message.message)

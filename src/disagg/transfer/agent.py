@@ -78,6 +78,15 @@ class Agent:
         """How many messages were dropped for naming a handoff or a link that is over."""
         return self._offers.stale + self._peers.stale_frames
 
+    def expect(self, ticket: Ticket) -> Send:
+        """Begin a send that has no blocks yet, so as to take none until its `requested` says that the destination has.
+
+        `send` with the same ticket then gives it its slice. Until it is requested it has no timeout, so cancel it if
+        the request goes away. From then on, `send` must come within `queue_timeout`, unless it is renewed.
+        """
+        with self._call(ticket):
+            return self._offers.expect(ticket)
+
     def send(self, ticket: Ticket, kv_slice: Slice, *, computed: int | None = None, pin: Pin | None = None) -> Send:
         """Offer `kv_slice` to the destination that presents `ticket`, now or within `queue_timeout`.
 
@@ -105,7 +114,8 @@ class Agent:
 
     def decline(self, ticket: Ticket, source: str | Sequence[str], reason: str = "") -> None:
         """Tell a source that the handoff will never be asked for, so that it can free its blocks. Best effort."""
-        error = HandoffCancelledError(f"handoff {ticket.handoff_id} was declined" + (f": {reason}" if reason else ""))
+        message = f"handoff {ticket.handoff_id} was declined" + (f": {reason}" if reason else "")
+        error = HandoffCancelledError(message, reason)
         self._notify(ticket, source, Open(failure=wire.encode_failure(error)))
 
     def close(self) -> None:

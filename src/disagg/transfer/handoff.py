@@ -97,7 +97,7 @@ class Handoff(ABC):
         if self._is_inherited():
             return False
         with self._lock:
-            return self._fail(HandoffCancelledError(message))
+            return self._fail(HandoffCancelledError(message, reason))
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """`callback` may run on one of the agent's threads, and must not block."""

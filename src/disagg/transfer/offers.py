@@ -26,6 +26,13 @@ class Offers:
         self.stale = 0
         self._ended: OrderedDict[tuple[str, int], contract_pb2.Failure | None] = OrderedDict()
 
+    def expect(self, ticket: Ticket) -> Send:
+        send = self._find(ticket)
+        if send is None or send._declared or send._expected:
+            return self._refused(ticket)
+        send._expected = True
+        return send
+
     def offer(
         self,
         ticket: Ticket,
@@ -36,11 +43,8 @@ class Offers:
     ) -> Send:
         send = self._find(ticket)
         if send is None or send._declared:
-            send = Send(ticket, self._lock, None, self._clock, self._run)
-            with send._failing():
-                raise wire.decode_failure(self._refusal(ticket))
-        else:
-            send._declare(ticket, kv_slice, computed, pin, record_event)
+            return self._refused(ticket)
+        send._declare(ticket, kv_slice, computed, pin, record_event)
         return send
 
     def accept(self, stream: Stream, note: bytes) -> Send | None:
@@ -59,6 +63,8 @@ class Offers:
 
     def expire(self, timeout: float) -> None:
         for send in list(self.live.values()):
+            if send._expected and not send._declared and not send._requests:
+                continue
             if send._state is State.WAITING and self._clock() - send._waiting_since >= timeout:
                 absent = "no destination asked for" if send._declared else "the source did not take up"
                 send._fail(HandoffTimeoutError(f"{absent} handoff {send.ticket.handoff_id} within {timeout:g} s"))
@@ -69,6 +75,12 @@ class Offers:
             self.live[key] = Send(ticket, self._lock, self._control, self._clock, self._run)
             self.live[key].add_done_callback(self._retire)
         return self.live.get(key)
+
+    def _refused(self, ticket: Ticket) -> Send:
+        send = Send(ticket, self._lock, None, self._clock, self._run)
+        with send._failing():
+            raise wire.decode_failure(self._refusal(ticket))
+        return send
 
     def _retire(self, send: Send) -> None:
         key = send.ticket.handoff_id, send.ticket.attempt

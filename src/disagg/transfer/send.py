@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol
 
 from disagg.contract.manifest import ChunkProgress, Manifest
@@ -30,7 +31,11 @@ class Pin(Protocol):
 
 
 class Send(Handoff):
-    """Made by `Agent.send`. Success means that the handoff was sealed; only the destination knows if it committed."""
+    """Made by `Agent.send`. Success means that the handoff was sealed; only the destination knows if it committed.
+
+    `requested` is a future. Once a destination has reserved its blocks and asked, it gives the number of tokens that
+    this has cached. It gives None if the handoff ends first, and `wait()` then says why.
+    """
 
     # It exists from the first of `Agent.send` and the destination's request. This comes with the former...
     _kv_slice: Slice
@@ -43,6 +48,9 @@ class Send(Handoff):
         super().__init__(ticket, lock)
         self._control, self._clock, self._run = control, clock, run
         self._waiting_since = self._asked_at = self._computed_at = clock()
+        self.requested: Future[int | None] = Future()
+        self.requested.set_running_or_notify_cancel()
+        self._expected = False
         self._declared = False
         self._pin: Pin | None = None
         self._record_event: Callable[[], CudaEvent | None] = _no_event
@@ -81,6 +89,8 @@ class Send(Handoff):
     ) -> None:
         self.ticket, self._kv_slice, self._pin, self._declared = ticket, kv_slice, pin, True
         self._progress, self._record_event = ChunkProgress(ticket.cut), record_event
+        if self._expected:
+            self._waiting_since = self._clock()
         if computed:
             self.advance(computed)
         self._validate_if_matched()
@@ -96,6 +106,9 @@ class Send(Handoff):
         with self._failing():
             if request.HasField("failure"):
                 raise wire.decode_failure(request.failure)
+            if not self.requested.done():
+                self._waiting_since = self._clock()
+                self.requested.set_result(request.slice.skip)
             self._validate_if_matched()
         return True
 
@@ -168,6 +181,8 @@ class Send(Handoff):
         self._on_lost(stream, HandoffCancelledError(f"the destination cancelled handoff {self.ticket.handoff_id}"))
 
     def _let_go(self) -> None:
+        if not self.requested.done():
+            self.requested.set_result(None)
         self._requests.clear()
         self._read.clear()
         self._control = None
