@@ -7,9 +7,11 @@ from disagg.cli.output import console
 from disagg.config.loading import Loaded
 from disagg.launch.cluster import POLL_SECONDS, Cluster
 from disagg.launch.interrupts import interruptible
+from disagg.net.open_files import raise_open_file_limit
 
 
 def run_up(loaded: Loaded, ray: str | None) -> None:
+    raise_open_file_limit()
     progress = console(progress=True)
     with interruptible(), contextlib.suppress(KeyboardInterrupt), Cluster(loaded, progress, ray) as cluster:
         config = cluster.config

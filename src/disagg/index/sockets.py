@@ -7,7 +7,6 @@ sent, so it admits only those who have the secret, and the traffic is encrypted.
 import functools
 import hashlib
 import re
-import resource
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ import zmq
 from zmq.utils import z85
 
 from disagg.errors import ConfigError
+from disagg.net.open_files import raise_open_file_limit
 
 MAX_BATCH_BYTES = 256 * 2**20
 _MAX_REQUEST_BYTES = 4096  # of what a publisher is sent
@@ -46,8 +46,7 @@ def http_key(secret: str | None) -> str | None:
 @functools.cache
 def context() -> "zmq.Context[Any]":
     """It raises the limit on open files, as a subscription takes five and an indexer may have thousands of those."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    raise_open_file_limit()
     shared: zmq.Context[Any] = zmq.Context()
     shared.set(zmq.MAX_SOCKETS, shared.get(zmq.SOCKET_LIMIT))
     return shared

@@ -21,6 +21,7 @@ from disagg.config.schema import Config, Role
 from disagg.launch.ports import check_ports
 from disagg.net.addresses import bind
 from disagg.net.children import on_parent_exit
+from disagg.net.open_files import raise_open_file_limit
 from disagg.store.settings import check_store
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]  # the event is set when it is to drain and return
@@ -94,6 +95,7 @@ def _hide_torch() -> None:
 def _prepare(name: str, launched: bool) -> None:
     logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("disagg").setLevel(logging.WARNING if launched else logging.INFO)
+    raise_open_file_limit()
     if launched:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a Ray actor's children inherit blocked signals
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # while it loads, there is nothing to shut down

@@ -1,4 +1,4 @@
-"""Reads the files of `security.tls` into gRPC's credentials."""
+"""Reads the files of `security.tls` into credentials for gRPC and HTTPS."""
 
 import ssl
 from dataclasses import dataclass
@@ -28,6 +28,17 @@ def load_credentials(tls: TlsConfig) -> TlsCredentials:
     )
     channel = grpc.ssl_channel_credentials(root_certificates=authority, private_key=key, certificate_chain=certificate)
     return TlsCredentials(server, channel)
+
+
+def server_context(tls: TlsConfig) -> ssl.SSLContext:
+    """For serving HTTPS. Raises a SettingError that names the file at fault."""
+    load_credentials(tls)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(Path(tls.certificate).expanduser(), Path(tls.key).expanduser())
+    if tls.mutual:
+        context.load_verify_locations(Path(tls.authority or tls.certificate).expanduser())
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
 
 
 def _read_certificate(setting: str, file: str) -> bytes:

@@ -1,9 +1,9 @@
-"""What the HTTP servers here have in common: an API key, a limit on bodies, and a stop that the caller controls."""
+"""What the HTTP servers here share: an API key, TLS, limits on clients, and a stop that the caller controls."""
 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import uvicorn
 from starlette.datastructures import Headers
@@ -11,8 +11,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from disagg.config.schema import TlsConfig
 from disagg.errors import RequestError
 from disagg.net import bearer
+from disagg.net.tls import server_context
+from disagg.net.web_connection import ClientTimeouts, HttpConnection
+from disagg.net.web_listener import HttpListener
 
 _WRONG_KEY = {
     "error": {
@@ -23,14 +27,16 @@ _WRONG_KEY = {
     }
 }
 _CLOSE_SECONDS = 1.0  # for uvicorn to stop by itself, before its requests are cancelled
+_TIMEOUTS = ClientTimeouts()
 
 
 class KeyGuard:
-    """Every route but /health needs the key, if there is one."""
+    """Every route but `open_paths` needs the key, if there is one."""
 
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
+    def __init__(self, app: ASGIApp, key: str | None, open_paths: Collection[str] = ("/health",)) -> None:
         self._app = app
         self._key = key
+        self._open_paths = frozenset(open_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._admits(scope):
@@ -40,7 +46,7 @@ class KeyGuard:
             await refusal(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if not self._key or scope["type"] == "lifespan" or scope["path"] == "/health":
+        if not self._key or scope["type"] == "lifespan" or scope["path"] in self._open_paths:
             return True
         return bearer.admits(self._key, Headers(scope=scope).get("authorization", ""))
 
@@ -68,19 +74,33 @@ class _Server(uvicorn.Server):
         yield  # signals are the caller's
 
 
-async def serve(app: ASGIApp, listener: socket.socket, leave: asyncio.Event | None = None, grace: float = 0.0) -> None:
+async def serve(
+    app: ASGIApp,
+    listener: socket.socket,
+    leave: asyncio.Event | None = None,
+    grace: float = 0.0,
+    *,
+    tls: TlsConfig | None = None,
+    timeouts: ClientTimeouts = _TIMEOUTS,
+) -> None:
     """Serve until cancelled, or until `leave` is set and the requests have ended or had `grace` seconds."""
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; answers are small
-    settings = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False)
+    settings = uvicorn.Config(
+        app, http=HttpConnection, ws="none", lifespan="off", log_config=None, access_log=False, proxy_headers=False
+    )
+    settings.load()  # it imports modules, which it could not once clients had taken every descriptor
     server = _Server(settings)
+    context = server_context(tls) if tls else None
+    accepting = HttpListener(listener, settings, server.server_state, timeouts, context)
     leave = leave or asyncio.Event()
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve(sockets=[]))
     leaving = asyncio.create_task(leave.wait())
     try:
         await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+        accepting.close()
         server.should_exit = True
         await asyncio.wait([serving], timeout=grace)
     finally:
+        accepting.close()
         server.should_exit = True
         await asyncio.wait([serving], timeout=_CLOSE_SECONDS)
         server.force_exit = True
