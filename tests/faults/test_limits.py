@@ -16,8 +16,8 @@ from disagg import ContractError
 from disagg.config.schema import ModelConfig
 from disagg.config.values import split_address
 from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.reference.api.text import LONG_TEXT, Tokenizer
 from disagg.errors import RequestError
-from disagg.gateway.text import LONG_TEXT, Tokenizer
 from disagg.launch.supervisor import Backoff
 from disagg.net import wire
 from disagg.v1 import contract_pb2

@@ -6,8 +6,8 @@ import json
 import pytest
 from starlette.responses import Response
 
+from disagg.engines.reference.api.replies import DONE, event
 from disagg.errors import DisaggError, PeerLostError
-from disagg.gateway.replies import DONE, event
 from disagg.gateway.vllm_http import VllmClient
 from disagg.net import web
 from disagg.net.addresses import bind

@@ -1,1 +1,1 @@
-"""The engines that a pool can run, and what they share: a model's files, and membership of a cluster."""
+"""The engines that a pool can run, and what they share: their interface, and a model's files."""

@@ -11,7 +11,6 @@ from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import ContractError, DisaggError, HandoffError, RequestError, Violation
 from disagg.v1 import contract_pb2 as pb
-from disagg.v1.worker_pb2 import GenerateRequest, PrefillReply, PrefillRequest, Report
 
 M = TypeVar("M", bound=Message)
 
@@ -160,28 +159,6 @@ def _decode_block_ids(group: str, data: bytes) -> NDArray[np.int64]:
             Violation.LIST_TOO_LONG, f"the length of the {group} list", count, f"at most {MAX_BLOCK_IDS}"
         )
     return np.frombuffer(data, "<i8")
-
-
-def prefill_request(request: GenerateRequest, skip: int = 0) -> PrefillRequest:
-    return PrefillRequest(
-        ticket=request.pairing.ticket,
-        incarnation=request.pairing.prefill.incarnation,
-        tokens=request.tokens,
-        cache_salt=request.cache_salt,
-        audit=request.audit,
-        audit_from=skip,
-    )
-
-
-def prefill_report(reply: PrefillReply, queued_ms: float = 0.0) -> Report:
-    """Prefill's part of a report. `queued_ms` is how long the request had waited before it got there."""
-    return Report(
-        queue_ms=round(queued_ms + reply.queue_ms, 3),
-        prefill_ms=round(reply.prefill_ms, 3),
-        prefill_cached_tokens=reply.cached_tokens,
-        store_tokens=reply.store_tokens,
-        store_miss=reply.store_miss or None,
-    )
 
 
 def encode_failure(error: DisaggError) -> pb.Failure:

@@ -26,29 +26,31 @@ class Sizes(_message.Message):
     def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "http_address")
+    __slots__ = ("id", "incarnation", "address", "transfer_addresses", "url")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
-    HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     address: str
     transfer_addresses: _containers.RepeatedScalarFieldContainer[str]
-    http_address: str
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., http_address: _Optional[str] = ...) -> None: ...
+    url: str
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., transfer_addresses: _Optional[_Iterable[str]] = ..., url: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "config_digest")
+    __slots__ = ("name", "config_digest", "served_names")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
     name: str
     config_digest: str
-    def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ...) -> None: ...
+    served_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "events")
+    __slots__ = ("peer", "role", "pid", "layout", "max_tokens", "model", "capacity", "events", "engine", "uptime")
     PEER_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +59,8 @@ class Worker(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     pid: int
@@ -65,7 +69,9 @@ class Worker(_message.Message):
     model: Model
     capacity: int
     events: EventSource
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., events: _Optional[_Union[EventSource, _Mapping]] = ...) -> None: ...
+    engine: str
+    uptime: float
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., capacity: _Optional[int] = ..., events: _Optional[_Union[EventSource, _Mapping]] = ..., engine: _Optional[str] = ..., uptime: _Optional[float] = ...) -> None: ...
 
 class EventSource(_message.Message):
     __slots__ = ("events", "replay", "recover", "block_size", "secret")
@@ -157,50 +163,60 @@ class HeartbeatReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PairRequest(_message.Message):
-    __slots__ = ("prompt_tokens", "max_tokens", "model", "lost", "failed", "resumed", "weights", "tokens", "cache_salt")
+    __slots__ = ("prompt_tokens", "max_tokens", "model", "choices", "decode_only", "decode", "lost", "failed", "resumed", "weights", "tokens", "cache_salt", "served_name")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    DECODE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAME_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     max_tokens: int
     model: Model
+    choices: int
+    decode_only: bool
+    decode: str
     lost: _containers.RepeatedCompositeFieldContainer[Peer]
     failed: Pairing
     resumed: bool
     weights: str
     tokens: bytes
     cache_salt: str
-    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    served_name: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., choices: _Optional[int] = ..., decode_only: bool = ..., decode: _Optional[str] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., served_name: _Optional[str] = ...) -> None: ...
 
 class Pairing(_message.Message):
-    __slots__ = ("decode", "prefill", "ticket", "fallback", "max_tokens", "weights")
+    __slots__ = ("handoff_id", "decode", "prefill", "fallback", "local", "weights")
+    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_FIELD_NUMBER: _ClassVar[int]
-    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    handoff_id: str
     decode: Peer
     prefill: Peer
-    ticket: _contract_pb2.Ticket
     fallback: str
-    max_tokens: int
+    local: str
     weights: str
-    def __init__(self, decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., fallback: _Optional[str] = ..., max_tokens: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
+    def __init__(self, handoff_id: _Optional[str] = ..., decode: _Optional[_Union[Peer, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., fallback: _Optional[str] = ..., local: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class PairReply(_message.Message):
-    __slots__ = ("pairing", "failure")
+    __slots__ = ("pairing", "failure", "wants_tokens")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
     failure: _contract_pb2.Failure
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+    wants_tokens: bool
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., wants_tokens: bool = ...) -> None: ...
 
 class Declaration(_message.Message):
     __slots__ = ("layout", "slice")

@@ -78,7 +78,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Pair(self, request, context):
-        """Picks the workers for a request and mints its ticket.
+        """Picks the workers for a request and mints its handoff's id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

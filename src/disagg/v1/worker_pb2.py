@@ -27,7 +27,7 @@ from disagg.v1 import coordinator_pb2 as disagg_dot_v1_dot_coordinator__pb2
 from disagg.v1 import transfer_pb2 as disagg_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\x0f\x64isagg.internal\x1a\x18\x64isagg/v1/contract.proto\x1a\x1b\x64isagg/v1/coordinator.proto\x1a\x18\x64isagg/v1/transfer.proto\"u\n\x0eHandoffOutcome\x12\'\n\x06report\x18\x01 \x01(\x0b\x32\x17.disagg.internal.Report\x12.\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x42\n\n\x08_failure\"\x0e\n\x0cReleaseReply\"\x0e\n\x0c\x44rainRequest\"\x0c\n\nDrainReply\"\r\n\x0bLoadRequest\"\x95\x01\n\x0ePrefillRequest\x12\'\n\x06ticket\x18\x01 \x01(\x0b\x32\x17.disagg.internal.Ticket\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\r\n\x05\x61udit\x18\x05 \x01(\x08\x12\x12\n\naudit_from\x18\x06 \x01(\x05\"\xdb\x01\n\x0cPrefillReply\x12.\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x14\n\x0c\x61udit_digest\x18\x03 \x01(\x0c\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12\x14\n\x0cstore_tokens\x18\x06 \x01(\x05\x12\x17\n\nstore_miss\x18\x07 \x01(\tH\x01\x88\x01\x01\x42\n\n\x08_failureB\r\n\x0b_store_miss\"\x96\x01\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\x08logprobs\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x42\x07\n\x05_seedB\x0b\n\t_logprobs\"\xaf\x01\n\x0fGenerateRequest\x12)\n\x07pairing\x18\x01 \x01(\x0b\x32\x18.disagg.internal.Pairing\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12+\n\x08sampling\x18\x03 \x01(\x0b\x32\x19.disagg.internal.Sampling\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\r\n\x05\x61udit\x18\x05 \x01(\x08\x12\x11\n\tgenerated\x18\x06 \x01(\x05\")\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\"\x98\x05\n\x06Report\x12\x17\n\nhandoff_id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x1b\n\x0eprefill_worker\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x03 \x01(\t\x12\x16\n\ttransport\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x10\n\x08kv_bytes\x18\x05 \x01(\x03\x12\x13\n\x0bstate_bytes\x18\x06 \x01(\x03\x12\x1d\n\x15prefill_cached_tokens\x18\x07 \x01(\x05\x12\x1c\n\x14\x64\x65\x63ode_cached_tokens\x18\x08 \x01(\x05\x12\x19\n\x11recomputed_tokens\x18\t \x01(\x05\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\n \x01(\x05\x12\x15\n\x08\x66\x61llback\x18\x0b \x01(\tH\x03\x88\x01\x01\x12\x17\n\nprefill_ms\x18\x0c \x01(\x01H\x04\x88\x01\x01\x12\x18\n\x0btransfer_ms\x18\r \x01(\x01H\x05\x88\x01\x01\x12\x13\n\x0bpreemptions\x18\x0e \x01(\x05\x12\x14\n\x0c\x64raft_tokens\x18\x0f \x01(\x05\x12\x15\n\x08queue_ms\x18\x10 \x01(\x01H\x06\x88\x01\x01\x12\x16\n\tcommit_ms\x18\x11 \x01(\x01H\x07\x88\x01\x01\x12\x10\n\x08messages\x18\x12 \x01(\x03\x12\x0f\n\x07retries\x18\x13 \x01(\x05\x12\x0f\n\x07resumes\x18\x14 \x01(\x05\x12\x14\n\x0cstore_tokens\x18\x15 \x01(\x05\x12\x17\n\nstore_miss\x18\x16 \x01(\tH\x08\x88\x01\x01\x42\r\n\x0b_handoff_idB\x11\n\x0f_prefill_workerB\x0c\n\n_transportB\x0b\n\t_fallbackB\r\n\x0b_prefill_msB\x0e\n\x0c_transfer_msB\x0b\n\t_queue_msB\x0c\n\n_commit_msB\r\n\x0b_store_miss\"\xb8\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12%\n\x03top\x18\x03 \x03(\x0b\x32\x18.disagg.internal.Logprob\x12\x1a\n\rfinish_reason\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\'\n\x06report\x18\x05 \x01(\x0b\x32\x17.disagg.internal.Report\x12\x14\n\x0c\x61udit_logits\x18\x06 \x01(\x0c\x42\x10\n\x0e_finish_reason\"\x99\x01\n\x05\x41udit\x12\x16\n\x0eprefill_digest\x18\x01 \x01(\x0c\x12\x15\n\rdecode_digest\x18\x02 \x01(\x0c\x12\x32\n\x06values\x18\x03 \x03(\x0b\x32\".disagg.internal.Audit.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xc3\x01\n\rGenerateReply\x12\'\n\x05token\x18\x01 \x01(\x0b\x32\x16.disagg.internal.TokenH\x00\x12+\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x12\'\n\x05\x61udit\x18\x03 \x01(\x0b\x32\x16.disagg.internal.AuditH\x00\x12)\n\x05retry\x18\x04 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x42\x08\n\x06result2\x86\x01\n\x07Monitor\x12>\n\x07GetLoad\x12\x1c.disagg.internal.LoadRequest\x1a\x15.disagg.internal.Load\x12;\n\x05Probe\x12\x15.disagg.internal.Peer\x1a\x1b.disagg.internal.ProbeReply2T\n\x07Prefill\x12I\n\x07Prefill\x12\x1f.disagg.internal.PrefillRequest\x1a\x1d.disagg.internal.PrefillReply2X\n\x06\x44\x65\x63ode\x12N\n\x08Generate\x12 .disagg.internal.GenerateRequest\x1a\x1e.disagg.internal.GenerateReply0\x01\x32\xdb\x01\n\tConnector\x12\x46\n\nGetOutcome\x12\x17.disagg.internal.Ticket\x1a\x1f.disagg.internal.HandoffOutcome\x12\x41\n\x07Release\x12\x17.disagg.internal.Ticket\x1a\x1d.disagg.internal.ReleaseReply\x12\x43\n\x05\x44rain\x12\x1d.disagg.internal.DrainRequest\x1a\x1b.disagg.internal.DrainReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\x0f\x64isagg.internal\x1a\x18\x64isagg/v1/contract.proto\x1a\x1b\x64isagg/v1/coordinator.proto\x1a\x18\x64isagg/v1/transfer.proto\"\r\n\x0bLoadRequest\"\x0e\n\x0c\x44rainRequest\"\x0c\n\nDrainReply\"4\n\x0cWatchRequest\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\xd9\x01\n\x07Outcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x05\x12\'\n\x06report\x18\x03 \x01(\x0b\x32\x17.disagg.internal.Report\x12.\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x12\x10\n\x08is_final\x18\x05 \x01(\x08\x12*\n\x05\x61udit\x18\x06 \x01(\x0b\x32\x16.disagg.internal.AuditH\x01\x88\x01\x01\x42\n\n\x08_failureB\x08\n\x06_audit\"\xcb\x05\n\x06Report\x12\x17\n\nhandoff_id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x16\n\ttransport\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x03\x12\x13\n\x0bstate_bytes\x18\x04 \x01(\x03\x12\x10\n\x08messages\x18\x05 \x01(\x03\x12\x18\n\x0btransfer_ms\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tcommit_ms\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12!\n\x14\x64\x65\x63ode_cached_tokens\x18\x08 \x01(\x05H\x04\x88\x01\x01\x12\x1e\n\x11recomputed_tokens\x18\t \x01(\x05H\x05\x88\x01\x01\x12\x18\n\x0bpreemptions\x18\n \x01(\x05H\x06\x88\x01\x01\x12\x19\n\x0c\x64raft_tokens\x18\x0b \x01(\x05H\x07\x88\x01\x01\x12\"\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0c \x01(\x05H\x08\x88\x01\x01\x12\x12\n\x05local\x18\r \x01(\tH\t\x88\x01\x01\x12\x15\n\x08queue_ms\x18\x0e \x01(\x01H\n\x88\x01\x01\x12\x17\n\nprefill_ms\x18\x0f \x01(\x01H\x0b\x88\x01\x01\x12\"\n\x15prefill_cached_tokens\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x14\n\x0cstore_tokens\x18\x11 \x01(\x05\x12\x17\n\nstore_miss\x18\x12 \x01(\tH\r\x88\x01\x01\x42\r\n\x0b_handoff_idB\x0c\n\n_transportB\x0e\n\x0c_transfer_msB\x0c\n\n_commit_msB\x17\n\x15_decode_cached_tokensB\x14\n\x12_recomputed_tokensB\x0e\n\x0c_preemptionsB\x0f\n\r_draft_tokensB\x18\n\x16_accepted_draft_tokensB\x08\n\x06_localB\x0b\n\t_queue_msB\r\n\x0b_prefill_msB\x18\n\x16_prefill_cached_tokensB\r\n\x0b_store_miss\"\x8a\x01\n\x05\x41udit\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x32\n\x06values\x18\x02 \x03(\x0b\x32\".disagg.internal.Audit.ValuesEntry\x12\x0e\n\x06logits\x18\x03 \x03(\x0c\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32\x8f\x02\n\x07Monitor\x12>\n\x07GetLoad\x12\x1c.disagg.internal.LoadRequest\x1a\x15.disagg.internal.Load\x12;\n\x05Probe\x12\x15.disagg.internal.Peer\x1a\x1b.disagg.internal.ProbeReply\x12\x42\n\x05Watch\x12\x1d.disagg.internal.WatchRequest\x1a\x18.disagg.internal.Outcome0\x01\x12\x43\n\x05\x44rain\x12\x1d.disagg.internal.DrainRequest\x1a\x1b.disagg.internal.DrainReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,42 +36,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_AUDIT_VALUESENTRY']._loaded_options = None
   _globals['_AUDIT_VALUESENTRY']._serialized_options = b'8\001'
-  _globals['_HANDOFFOUTCOME']._serialized_start=124
-  _globals['_HANDOFFOUTCOME']._serialized_end=241
-  _globals['_RELEASEREPLY']._serialized_start=243
-  _globals['_RELEASEREPLY']._serialized_end=257
-  _globals['_DRAINREQUEST']._serialized_start=259
-  _globals['_DRAINREQUEST']._serialized_end=273
-  _globals['_DRAINREPLY']._serialized_start=275
-  _globals['_DRAINREPLY']._serialized_end=287
-  _globals['_LOADREQUEST']._serialized_start=289
-  _globals['_LOADREQUEST']._serialized_end=302
-  _globals['_PREFILLREQUEST']._serialized_start=305
-  _globals['_PREFILLREQUEST']._serialized_end=454
-  _globals['_PREFILLREPLY']._serialized_start=457
-  _globals['_PREFILLREPLY']._serialized_end=676
-  _globals['_SAMPLING']._serialized_start=679
-  _globals['_SAMPLING']._serialized_end=829
-  _globals['_GENERATEREQUEST']._serialized_start=832
-  _globals['_GENERATEREQUEST']._serialized_end=1007
-  _globals['_LOGPROB']._serialized_start=1009
-  _globals['_LOGPROB']._serialized_end=1050
-  _globals['_REPORT']._serialized_start=1053
-  _globals['_REPORT']._serialized_end=1717
-  _globals['_TOKEN']._serialized_start=1720
-  _globals['_TOKEN']._serialized_end=1904
-  _globals['_AUDIT']._serialized_start=1907
-  _globals['_AUDIT']._serialized_end=2060
-  _globals['_AUDIT_VALUESENTRY']._serialized_start=2015
-  _globals['_AUDIT_VALUESENTRY']._serialized_end=2060
-  _globals['_GENERATEREPLY']._serialized_start=2063
-  _globals['_GENERATEREPLY']._serialized_end=2258
-  _globals['_MONITOR']._serialized_start=2261
-  _globals['_MONITOR']._serialized_end=2395
-  _globals['_PREFILL']._serialized_start=2397
-  _globals['_PREFILL']._serialized_end=2481
-  _globals['_DECODE']._serialized_start=2483
-  _globals['_DECODE']._serialized_end=2571
-  _globals['_CONNECTOR']._serialized_start=2574
-  _globals['_CONNECTOR']._serialized_end=2793
+  _globals['_LOADREQUEST']._serialized_start=124
+  _globals['_LOADREQUEST']._serialized_end=137
+  _globals['_DRAINREQUEST']._serialized_start=139
+  _globals['_DRAINREQUEST']._serialized_end=153
+  _globals['_DRAINREPLY']._serialized_start=155
+  _globals['_DRAINREPLY']._serialized_end=167
+  _globals['_WATCHREQUEST']._serialized_start=169
+  _globals['_WATCHREQUEST']._serialized_end=221
+  _globals['_OUTCOME']._serialized_start=224
+  _globals['_OUTCOME']._serialized_end=441
+  _globals['_REPORT']._serialized_start=444
+  _globals['_REPORT']._serialized_end=1159
+  _globals['_AUDIT']._serialized_start=1162
+  _globals['_AUDIT']._serialized_end=1300
+  _globals['_AUDIT_VALUESENTRY']._serialized_start=1255
+  _globals['_AUDIT_VALUESENTRY']._serialized_end=1300
+  _globals['_MONITOR']._serialized_start=1303
+  _globals['_MONITOR']._serialized_end=1574
 # @@protoc_insertion_point(module_scope)

@@ -3,7 +3,6 @@
 import grpc
 import warnings
 
-from disagg.v1 import contract_pb2 as disagg_dot_v1_dot_contract__pb2
 from disagg.v1 import coordinator_pb2 as disagg_dot_v1_dot_coordinator__pb2
 from disagg.v1 import transfer_pb2 as disagg_dot_v1_dot_transfer__pb2
 from disagg.v1 import worker_pb2 as disagg_dot_v1_dot_worker__pb2
@@ -47,6 +46,16 @@ class MonitorStub(object):
                 request_serializer=disagg_dot_v1_dot_coordinator__pb2.Peer.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/disagg.internal.Monitor/Watch',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.Outcome.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/disagg.internal.Monitor/Drain',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
+                _registered_method=True)
 
 
 class MonitorServicer(object):
@@ -65,6 +74,21 @@ class MonitorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """The outcomes of one gateway's requests. The first message is empty, and says that later ones will not be missed.
+        A gateway keeps this call open, and takes its end for the loss of the worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Have the worker sent no more requests. Returns once it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MonitorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +101,16 @@ def add_MonitorServicer_to_server(servicer, server):
                     servicer.Probe,
                     request_deserializer=disagg_dot_v1_dot_coordinator__pb2.Peer.FromString,
                     response_serializer=disagg_dot_v1_dot_transfer__pb2.ProbeReply.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.WatchRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.Outcome.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.DrainReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -143,126 +177,8 @@ class Monitor(object):
             metadata,
             _registered_method=True)
 
-
-class PrefillStub(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.Prefill = channel.unary_unary(
-                '/disagg.internal.Prefill/Prefill',
-                request_serializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
-                response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillReply.FromString,
-                _registered_method=True)
-
-
-class PrefillServicer(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def Prefill(self, request, context):
-        """Returns once the handoff has been sealed, or has failed, and the blocks are free again.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_PrefillServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Prefill': grpc.unary_unary_rpc_method_handler(
-                    servicer.Prefill,
-                    request_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
-                    response_serializer=disagg_dot_v1_dot_worker__pb2.PrefillReply.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.internal.Prefill', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.internal.Prefill', rpc_method_handlers)
-
-
- # This class is part of an EXPERIMENTAL API.
-class Prefill(object):
-    """Missing associated documentation comment in .proto file."""
-
     @staticmethod
-    def Prefill(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/disagg.internal.Prefill/Prefill',
-            disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
-            disagg_dot_v1_dot_worker__pb2.PrefillReply.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-
-class DecodeStub(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.Generate = channel.unary_stream(
-                '/disagg.internal.Decode/Generate',
-                request_serializer=disagg_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=disagg_dot_v1_dot_worker__pb2.GenerateReply.FromString,
-                _registered_method=True)
-
-
-class DecodeServicer(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def Generate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_DecodeServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Generate': grpc.unary_stream_rpc_method_handler(
-                    servicer.Generate,
-                    request_deserializer=disagg_dot_v1_dot_worker__pb2.GenerateRequest.FromString,
-                    response_serializer=disagg_dot_v1_dot_worker__pb2.GenerateReply.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.internal.Decode', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.internal.Decode', rpc_method_handlers)
-
-
- # This class is part of an EXPERIMENTAL API.
-class Decode(object):
-    """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def Generate(request,
+    def Watch(request,
             target,
             options=(),
             channel_credentials=None,
@@ -275,146 +191,9 @@ class Decode(object):
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/disagg.internal.Decode/Generate',
-            disagg_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
-            disagg_dot_v1_dot_worker__pb2.GenerateReply.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-
-class ConnectorStub(object):
-    """Beside a vLLM server's HTTP API.
-    """
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.GetOutcome = channel.unary_unary(
-                '/disagg.internal.Connector/GetOutcome',
-                request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
-                response_deserializer=disagg_dot_v1_dot_worker__pb2.HandoffOutcome.FromString,
-                _registered_method=True)
-        self.Release = channel.unary_unary(
-                '/disagg.internal.Connector/Release',
-                request_serializer=disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
-                response_deserializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
-                _registered_method=True)
-        self.Drain = channel.unary_unary(
-                '/disagg.internal.Connector/Drain',
-                request_serializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
-                response_deserializer=disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
-                _registered_method=True)
-
-
-class ConnectorServicer(object):
-    """Beside a vLLM server's HTTP API.
-    """
-
-    def GetOutcome(self, request, context):
-        """Decode: how a request's handoff went, once its first token or its error has come.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Release(self, request, context):
-        """Prefill: nobody will ask for this handoff.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Drain(self, request, context):
-        """Have the server sent no more requests. Returns once it has none.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_ConnectorServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'GetOutcome': grpc.unary_unary_rpc_method_handler(
-                    servicer.GetOutcome,
-                    request_deserializer=disagg_dot_v1_dot_contract__pb2.Ticket.FromString,
-                    response_serializer=disagg_dot_v1_dot_worker__pb2.HandoffOutcome.SerializeToString,
-            ),
-            'Release': grpc.unary_unary_rpc_method_handler(
-                    servicer.Release,
-                    request_deserializer=disagg_dot_v1_dot_contract__pb2.Ticket.FromString,
-                    response_serializer=disagg_dot_v1_dot_worker__pb2.ReleaseReply.SerializeToString,
-            ),
-            'Drain': grpc.unary_unary_rpc_method_handler(
-                    servicer.Drain,
-                    request_deserializer=disagg_dot_v1_dot_worker__pb2.DrainRequest.FromString,
-                    response_serializer=disagg_dot_v1_dot_worker__pb2.DrainReply.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'disagg.internal.Connector', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('disagg.internal.Connector', rpc_method_handlers)
-
-
- # This class is part of an EXPERIMENTAL API.
-class Connector(object):
-    """Beside a vLLM server's HTTP API.
-    """
-
-    @staticmethod
-    def GetOutcome(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/disagg.internal.Connector/GetOutcome',
-            disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
-            disagg_dot_v1_dot_worker__pb2.HandoffOutcome.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Release(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/disagg.internal.Connector/Release',
-            disagg_dot_v1_dot_contract__pb2.Ticket.SerializeToString,
-            disagg_dot_v1_dot_worker__pb2.ReleaseReply.FromString,
+            '/disagg.internal.Monitor/Watch',
+            disagg_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.Outcome.FromString,
             options,
             channel_credentials,
             insecure,
@@ -439,7 +218,7 @@ class Connector(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/disagg.internal.Connector/Drain',
+            '/disagg.internal.Monitor/Drain',
             disagg_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.DrainReply.FromString,
             options,

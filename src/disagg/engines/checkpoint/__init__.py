@@ -1,4 +1,4 @@
-"""Finds a model's files, and names what is in them. It loads nothing, so every process can use it."""
+"""Finds a model's files, and names what is in them. It loads no weights, so every process can use it."""
 
 from disagg.engines.checkpoint.folder import Checkpoint
 

@@ -5,7 +5,7 @@ from support.tokenizer_kinds import write_tokenizer
 
 from disagg.config.schema import ModelConfig
 from disagg.engines.checkpoint import Checkpoint
-from disagg.gateway.text import Tokenizer
+from disagg.engines.reference.api.text import Tokenizer
 
 
 @pytest.fixture(scope="session")

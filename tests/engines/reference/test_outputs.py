@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.tokenizer_kinds import ADDED, FAST_KINDS, PYTHON_KINDS, SPECIAL, write_tokenizer
 
-from disagg.gateway.outputs import OutputProcessor, Stops
-from disagg.gateway.vocabulary import Detokenizer
+from disagg.engines.reference.api.outputs import OutputProcessor, Stops
+from disagg.engines.reference.api.vocabulary import Detokenizer
 from disagg.v1 import worker_pb2 as pb
 
 KINDS = [*FAST_KINDS, *PYTHON_KINDS]

@@ -6,8 +6,8 @@ import pytest
 from support.local import LocalCluster
 from support.tokenizer_kinds import write_tokenizer
 
+from disagg.engines.reference.api.requests import ChatRequest
 from disagg.errors import RequestError, SettingError
-from disagg.gateway.requests import ChatRequest
 
 QUESTION = {"role": "user", "content": "Hi"}
 TEMPLATE = (

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from disagg.gateway.vocabulary import Detokenizer, Spelling
+from disagg.engines.reference.api.vocabulary import Detokenizer, Spelling
 from disagg.v1 import worker_pb2 as pb
 
 

@@ -1,14 +1,14 @@
 """The model's tokenizer: prompts and chats to tokens, and which tokens end an answer."""
 
 import inspect
-import json
 from pathlib import Path
 from typing import Any
 
 from disagg.engines.checkpoint import Checkpoint
-from disagg.errors import RequestError, SettingError
-from disagg.gateway.requests import ChatRequest
-from disagg.gateway.vocabulary import Vocabulary
+from disagg.engines.checkpoint.tokenizer import load_tokenizer, read_settings
+from disagg.engines.reference.api.requests import ChatRequest
+from disagg.engines.reference.api.vocabulary import Vocabulary
+from disagg.errors import RequestError
 
 LONG_TEXT = 2**16  # characters
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
@@ -25,7 +25,7 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool = False) -> None:
-        self._inner = _load(checkpoint, trust_remote_code)
+        self._inner = load_tokenizer(checkpoint, trust_remote_code)
         self.vocabulary = Vocabulary(self._inner)
         self.end_tokens: set[int] = set()
         self.chat_end_tokens: set[int] = set()
@@ -97,7 +97,7 @@ class Tokenizer:
         """The files are read here too, because transformers skips the second when the first lists added tokens."""
         names = [self._inner.eos_token]
         for file in _SETTINGS_FILES:
-            settings = _read_settings(folder / file)
+            settings = read_settings(folder / file)
             for key in _END_NAMES:
                 name = settings.get(key)
                 names.append(name.get("content") if isinstance(name, dict) else name)
@@ -125,38 +125,3 @@ class Tokenizer:
             return set()
         closing = closing.strip().removesuffix(self._inner.eos_token or "").strip()
         return {special[closing]} if closing in special else set()
-
-
-def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    folder = checkpoint.folder
-    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
-        return None
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    classes = _read_settings(folder / "tokenizer_config.json").get("auto_map") or {}
-    has_code = isinstance(classes, list) or "AutoTokenizer" in classes
-    lacks_trust = has_code and not trust_remote_code
-    problem = (
-        f"the tokenizer of {checkpoint.name} is Python code that comes with it. Set this to true to run that code."
-    )
-    if lacks_trust and not (folder / "tokenizer.json").exists():  # transformers might guess at a tokenizer
-        raise SettingError("model.trust_remote_code", problem)
-    try:
-        # mistral-common's tokenizer, which transformers prefers where that is installed, hides its tokens' bytes.
-        return transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, mistral_format=False
-        )
-    except Exception as error:
-        if lacks_trust:
-            raise SettingError("model.trust_remote_code", problem) from error
-        raise SettingError("model.name", f"the tokenizer of {checkpoint.name} does not load: {error}") from error
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise SettingError("model.name", f"{path} is not readable: {error}") from None

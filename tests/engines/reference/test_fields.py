@@ -6,8 +6,8 @@ import json
 import httpx
 import pytest
 
+from disagg.engines.reference.api.requests import ChatRequest, CompletionRequest
 from disagg.errors import RequestError
-from disagg.gateway.requests import ChatRequest, CompletionRequest
 from disagg.gateway.vllm_http import VllmClient
 from disagg.v1 import worker_pb2 as pb
 

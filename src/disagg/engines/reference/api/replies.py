@@ -11,6 +11,9 @@ from fastapi.sse import format_sse_event
 from google.protobuf.message import Message
 from starlette.responses import JSONResponse
 
+from disagg.engines.reference.api.outputs import Delta
+from disagg.engines.reference.api.requests import GenerationRequest, StreamOptions
+from disagg.engines.reference.api.vocabulary import Spelling
 from disagg.errors import (
     ContractError,
     DeadlineError,
@@ -21,9 +24,6 @@ from disagg.errors import (
     RequestError,
     UnavailableError,
 )
-from disagg.gateway.outputs import Delta
-from disagg.gateway.requests import GenerationRequest, StreamOptions
-from disagg.gateway.vocabulary import Spelling
 
 Json = dict[str, Any]
 DONE = format_sse_event(data_str="[DONE]")

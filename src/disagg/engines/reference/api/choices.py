@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from disagg.config.schema import RecoveryConfig
+from disagg.engines.reference.api.outputs import Delta, OutputProcessor
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.cluster_client import ClusterClient
-from disagg.gateway.outputs import Delta, OutputProcessor
 from disagg.gateway.recovery import generate
 from disagg.v1 import worker_pb2 as pb
 

@@ -1,0 +1,1 @@
+"""The reference engine's OpenAI API: requests, templates and replies."""
