@@ -128,6 +128,10 @@ class LocalCluster:
     def worker(self, name):
         return next((worker for worker in self.status().get("workers", ()) if worker["id"] == name), {})
 
+    def peer(self, name):
+        (peer,) = [status.worker.peer for status in fetch_status(self.config).workers if status.worker.peer.id == name]
+        return peer
+
     def is_idle(self):
         workers = [worker for worker in self.status()["workers"] if worker["state"] == "ready"]
         return not any(w["blocks_in_use"] or w["slots_in_use"] or w["requests"] for w in workers)

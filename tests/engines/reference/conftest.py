@@ -10,7 +10,7 @@ from disagg.engines.reference.api.text import Tokenizer
 
 @pytest.fixture(scope="session")
 def load_tokenizer():
-    """Gives the gateway's tokenizer for a folder."""
+    """Gives the engine's tokenizer for a folder."""
 
     def load(folder, **options):
         return Tokenizer(Checkpoint(ModelConfig(name=str(folder)), weights=False), **options)
@@ -20,7 +20,7 @@ def load_tokenizer():
 
 @pytest.fixture(scope="session")
 def tokenizer_of(tmp_path_factory, load_tokenizer):
-    """Gives transformers' tokenizer of a kind, and the gateway's."""
+    """Gives transformers' tokenizer of a kind, and the engine's."""
 
     @functools.cache
     def both(kind):

@@ -1,15 +1,12 @@
 """Every field of a request is obeyed, cannot change the answer, or is refused by name."""
 
-import asyncio
 import json
 
-import httpx
 import pytest
+from pydantic import TypeAdapter, ValidationError
 
 from disagg.engines.reference.api.requests import ChatRequest, CompletionRequest
 from disagg.errors import RequestError
-from disagg.gateway.vllm_http import VllmClient
-from disagg.v1 import worker_pb2 as pb
 
 QUESTION = {"role": "user", "content": "Hi"}
 BODIES = {CompletionRequest: {"prompt": "Hi"}, ChatRequest: {"messages": [QUESTION]}}
@@ -45,6 +42,7 @@ def test_a_field_that_is_not_obeyed_is_refused_by_name(kind, name, value):
     [
         (CompletionRequest, {"continue_final_message": True}, "continue_final_message"),
         (ChatRequest, {"add_special_tokens": True}, "add_special_tokens"),
+        (ChatRequest, {"kv_transfer_params": {"remote_host": "far"}}, "kv_transfer_params.remote_host"),
         (ChatRequest, {"stream_options": {"new": 1}}, "stream_options.new"),
         (ChatRequest, {"messages": [QUESTION, QUESTION | {"tool_calls": [{}]}]}, "messages.1.tool_calls"),
         (ChatRequest, {"messages": [QUESTION | {"prefix": True}]}, "messages.0.prefix"),
@@ -78,23 +76,30 @@ def test_a_reply_can_be_sent_back_as_the_openai_client_dumps_it():
     assert parse(ChatRequest, messages=[message]).messages[0].turn() == {"role": "assistant", "content": "a\nb"}
 
 
-def test_vllm_is_left_no_sampling_parameter_to_take_from_the_checkpoint(monkeypatch):
-    bodies = []
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (ChatRequest, {"messages": [1] * 1000}),
+        (ChatRequest, {"messages": [{}] * 1000}),
+        (ChatRequest, {"messages": [QUESTION | {"content": [1] * 1000}]}),
+        (ChatRequest, {"documents": [1] * 1000}),
+        (ChatRequest, {"documents": [dict.fromkeys(map(str, range(1000)))]}),
+        (ChatRequest, {"stop": [1] * 60}),
+        (ChatRequest, {"stop_token_ids": [-1] * 1000}),
+        (ChatRequest, {"kv_transfer_params": {"prompt_token_ids": [-1] * 1000}}),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_validation_stops_at_the_first_bad_item(kind, fields):
+    with pytest.raises(ValidationError) as refusal:
+        kind.model_validate_json(json.dumps(BODIES[kind] | fields))
+    assert refusal.value.error_count() <= 2, "one for each of a message's required fields"
 
-    async def refuse(transport, request):
-        bodies.append(json.loads(request.content))
-        return httpx.Response(400, json={"error": {"message": "seen", "code": 400}})
 
-    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", refuse)
-    request = pb.GenerateRequest(tokens=[1], sampling=parse(CompletionRequest, seed=-1).sampling(0))
-    request.pairing.decode.http_address = "127.0.0.1:1"
-
-    async def decode():
-        await anext(VllmClient(1, None).decode(request, None))
-
-    with pytest.raises(RequestError, match="seen"):
-        asyncio.run(decode())
-    neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "max_tokens": 16}
-    neutral |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    assert {name: bodies[0].get(name) for name in neutral} == neutral
-    assert bodies[0]["seed"] not in (None, -1), "vLLM takes both to mean no seed"
+@pytest.mark.parametrize("prompt", [[[-1] * 1000], [[-1]] * 1000], ids=["tokens", "prompts"])
+def test_validation_stops_at_the_first_bad_token_of_a_prompt(prompt):
+    with pytest.raises(RequestError, match="token ids from 0 up"):
+        parse(CompletionRequest, prompt=prompt)
+    with pytest.raises(ValidationError) as refusal:
+        TypeAdapter(CompletionRequest.model_fields["prompt"].annotation).validate_python(prompt)
+    assert refusal.value.error_count() == 2, "one as strings, and one as token ids"

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support.tokenizer_kinds import ADDED, FAST_KINDS, PYTHON_KINDS, SPECIAL, write_tokenizer
 
 from disagg.engines.reference.api.outputs import OutputProcessor, Stops
+from disagg.engines.reference.api.tokens import Logprob, Token
 from disagg.engines.reference.api.vocabulary import Detokenizer
-from disagg.v1 import worker_pb2 as pb
 
 KINDS = [*FAST_KINDS, *PYTHON_KINDS]
 BYTE_KINDS = ["byte_level", "llama2", "gemma", "python", "python_bytes"]
@@ -21,8 +21,8 @@ def run(tokenizer, prompt, tokens, stops=NO_STOPS, *, top=(), reason="length", s
     answer = OutputProcessor(0, Detokenizer(tokenizer.vocabulary, prompt, skip_special=skip_special), stops)
     deltas = []
     for count, token in enumerate(tokens, 1):
-        others = [pb.Logprob(token=other) for other in top]
-        deltas += answer.add(pb.Token(id=token, top=others, finish_reason=reason if count == len(tokens) else None))
+        others = [Logprob(other, 0.0) for other in top]
+        deltas += answer.add(Token(id=token, top=others, finish_reason=reason if count == len(tokens) else None))
         if answer.finished:
             break
     return deltas

@@ -61,7 +61,11 @@ class World:
             request.table.reused,
             received=True,
         )
-        self.scheduler.start(request, (len(request.tokens) - 1) * succeeds)
+        if succeeds:
+            self.scheduler.start(request)
+        else:  # the gateway falls back
+            self.scheduler.remove(request)
+            self.add(request.tokens, False, request.table.salt, request.max_length - len(request.tokens))
 
     def step(self, rng):
         if not (step := self.scheduler.begin_step()):

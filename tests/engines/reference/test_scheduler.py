@@ -13,8 +13,9 @@ def scheduler_of(blocks, *prompts, **config):
     storage = Storage(layout(attention(blocks=blocks, block_size=4)))
     cache = PagedCache(storage.layout, 4, storage, prefixes=False)
     scheduler = Scheduler(cache, DecodeConfig(**{"chunk_tokens": 5} | config))
-    scheduler.requests += [Request([0] * length, BlockTable(), remote, 32) for length, remote in prompts]
-    return cache, scheduler, list(scheduler.requests)
+    for length, remote in prompts:
+        scheduler.add(Request([0] * length, BlockTable(), remote, 32))
+    return cache, scheduler, scheduler.requests
 
 
 def run_step(scheduler):
@@ -56,6 +57,30 @@ def test_a_request_removed_in_mid_step_keeps_its_blocks_until_the_step_ends():
     assert cache.blocks["full"].in_use == 0
 
 
+def test_a_step_an_arrival_and_a_departure_look_at_only_a_few_of_a_long_queue():
+    seen = set()
+
+    class Watched(Request):
+        def __getattribute__(self, name):
+            seen.add(id(self))
+            return super().__getattribute__(name)
+
+    _, scheduler, _ = scheduler_of(16, max_requests=4, max_awaiting=2)
+    requests = [Watched([0, 0], BlockTable(), number > 1, 32) for number in range(3000)]
+    for request in requests[:-1]:
+        scheduler.add(request)
+    assert scheduler.admit() == requests[:4]
+
+    seen.clear()
+    scheduler.add(requests[-1])
+    scheduler.remove(requests[1500])
+    scheduler.remove(requests[2])
+    assert scheduler.admit() == [requests[4]]
+    assert run_step(scheduler)
+    assert (scheduler.request_count, scheduler.local_tokens, len(scheduler.oldest_remote(16))) == (2998, 3, 16)
+    assert len(seen) < 60
+
+
 @given(st.lists(st.tuples(st.integers(2, 20), st.booleans()), min_size=1, max_size=8), st.randoms())
 def test_every_request_that_fits_alone_finishes(prompts, rng):
     cache, scheduler, _ = scheduler_of(8, *prompts, max_requests=4, max_awaiting=2)
@@ -64,10 +89,11 @@ def test_every_request_that_fits_alone_finishes(prompts, rng):
         awaiting = [request for request in scheduler.requests if request.phase is Phase.AWAITING]
         stepped = run_step(scheduler)
         if awaiting and (not stepped or rng.random() < 0.3):
-            scheduler.start(request := rng.choice(awaiting), rng.choice([0, len(request.tokens) - 1]))
+            rng.choice([scheduler.start, scheduler.remove])(rng.choice(awaiting))
         for request in [request for request in scheduler.requests if len(request.tokens) == 32]:
             scheduler.remove(request)
         cache.audit(request.table for request in scheduler.requests)
+        assert scheduler.local_tokens == sum(request.pending for request in scheduler.requests if not request.remote)
         if not scheduler.requests:
             break
     assert not scheduler.requests

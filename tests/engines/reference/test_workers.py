@@ -12,7 +12,7 @@ from support.steps import after_step
 from support.waiting import eventually
 
 from disagg import Slice
-from disagg.engines.reference.worker import incoming_handoff
+from disagg.engines.reference.worker import decode
 from disagg.transport.channel import Channel, Region
 
 PROMPT = prompt_of(65)  # the cut falls on a block edge
@@ -59,7 +59,7 @@ def inflate_the_range(patch, cluster):
         assert layout.group("mla").blocks_for(cut + 1) > layout.group("mla").blocks_for(cut)
         return Slice.of(layout, tokens, tables, cut=cut + 1, **options)
 
-    patch.setattr(incoming_handoff, "Slice", type("Inflating", (), {"of": of}))
+    patch.setattr(decode, "Slice", type("Inflating", (), {"of": of}))
 
 
 def offer_the_wrong_blocks(patch, cluster):

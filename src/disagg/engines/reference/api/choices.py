@@ -1,49 +1,77 @@
 """Runs the choices of one HTTP request side by side, and merges their tokens into one stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
 
-from disagg.config.schema import RecoveryConfig
+from disagg.engines.interface import Assignment
 from disagg.engines.reference.api.outputs import Delta, OutputProcessor
-from disagg.gateway.attempts import Attempts
-from disagg.gateway.cluster_client import ClusterClient
-from disagg.gateway.recovery import generate
-from disagg.v1 import worker_pb2 as pb
+from disagg.engines.reference.api.tokens import Sampling
+
+_DELTAS_PER_TURN = 16
 
 
-class Choices:
-    """They start at once. The owner must call `cancel`, whatever happens."""
+@dataclass(frozen=True)
+class Choice:
+    """One answer to one prompt."""
 
-    def __init__(
-        self, cluster: ClusterClient, config: RecoveryConfig, jobs: Sequence[tuple[Attempts, OutputProcessor]]
-    ) -> None:
-        self._cluster, self._config = cluster, config
-        self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._tasks = [asyncio.create_task(self._run(attempts, processor)) for attempts, processor in jobs]
-        self._unfinished = len(jobs)
+    index: int
+    prompt: list[int]
+    cache_salt: str
+    sampling: Sampling
+    output: OutputProcessor
+    assignment: Assignment | None  # its request's, if that came from a gateway
 
-    def __aiter__(self) -> AsyncIterator[Delta]:
-        return self
 
-    async def __anext__(self) -> Delta:
-        if not self._unfinished:
-            raise StopAsyncIteration
-        if isinstance(delta := await self._deltas.get(), Exception):
-            raise delta
-        self._unfinished -= delta.finish_reason is not None
-        return delta
+class ChoiceTasks:
+    """Iterating gives the deltas until every task has ended, or raises the first error.
+
+    The owner must call `cancel`, whatever happens.
+    """
+
+    def __init__(self) -> None:
+        self.ended = asyncio.Future[None]()  # once the last task has released what it held
+        self._deltas: asyncio.Queue[Delta | BaseException | None] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None], release: Callable[[], None]) -> None:
+        """`release` is called when `work` ends, even if it is cancelled before it begins."""
+
+        def finish(task: asyncio.Task[None]) -> None:
+            release()
+            self._tasks.remove(task)
+            if not task.cancelled() and task.exception() is not None:
+                self._deltas.put_nowait(task.exception())
+            if not self._tasks:
+                self._deltas.put_nowait(None)
+                self.ended.set_result(None)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(finish)
+        self._tasks.add(task)
+
+    def put(self, delta: Delta) -> None:
+        self._deltas.put_nowait(delta)
+
+    def abort(self, error: Exception) -> None:
+        """The reader gets `error` at once, although a task may take until the end of a step to stop."""
+        self._deltas.put_nowait(error)
+        self.cancel()
 
     def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    async def _run(self, attempts: Attempts, processor: OutputProcessor) -> None:
-        def deliver(token: pb.Token) -> bool:
-            for delta in processor.add(token):
-                self._deltas.put_nowait(delta)
-            return processor.finished
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return self
 
-        try:
-            await generate(self._cluster, attempts, self._config, deliver)
-        except Exception as error:
-            self._deltas.put_nowait(error)
+    async def __anext__(self) -> Delta:
+        if self._deltas.qsize() % _DELTAS_PER_TURN == _DELTAS_PER_TURN - 1:
+            await asyncio.sleep(0)  # or a long backlog would keep the event loop to itself
+        delta = await self._deltas.get()
+        if delta is None:
+            raise StopAsyncIteration
+        if isinstance(delta, BaseException):
+            raise delta
+        return delta

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from disagg.engines.reference.api.tokens import Token
 from disagg.engines.reference.api.vocabulary import Detokenizer, Spelling
-from disagg.v1 import worker_pb2 as pb
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Delta:
     """One token of one choice."""
 
     index: int
-    token: pb.Token
+    token: Token
     spelling: Spelling  # with only the bytes that are in the answer
     top: list[Spelling]  # of `token.top`
     text: str  # the characters that this token completes
@@ -31,7 +31,7 @@ class Stops:
 
 @dataclass(frozen=True)
 class _Held:
-    token: pb.Token
+    token: Token
     spelling: Spelling
     top: list[Spelling]
 
@@ -49,7 +49,7 @@ class OutputProcessor:
         self._length = 0  # of the text released
         self.finished = False
 
-    def add(self, token: pb.Token) -> list[Delta]:
+    def add(self, token: Token) -> list[Delta]:
         """The tokens that are now certain."""
         top = [self._detokenizer.peek(other.token) for other in token.top]
         spelling = self._detokenizer.add(token.id)

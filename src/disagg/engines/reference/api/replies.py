@@ -4,72 +4,43 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from fastapi.sse import format_sse_event
-from google.protobuf.message import Message
-from starlette.responses import JSONResponse
 
 from disagg.engines.reference.api.outputs import Delta
 from disagg.engines.reference.api.requests import GenerationRequest, StreamOptions
 from disagg.engines.reference.api.vocabulary import Spelling
-from disagg.errors import (
-    ContractError,
-    DeadlineError,
-    DisaggError,
-    HandoffTimeoutError,
-    OverloadedError,
-    PeerLostError,
-    RequestError,
-    UnavailableError,
-)
 
 Json = dict[str, Any]
 DONE = format_sse_event(data_str="[DONE]")
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
-_STATUSES = (
-    ((OverloadedError,), 429),
-    ((UnavailableError, PeerLostError), 503),
-    ((HandoffTimeoutError, DeadlineError), 504),
-)
-
-
-def fields_of(message: Message) -> Json:
-    """Every field of a flat message, with null for an optional one that is unset."""
-    unset = {
-        field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)
-    }
-    return {
-        field.name: None if field.name in unset else getattr(message, field.name) for field in message.DESCRIPTOR.fields
-    }
-
-
-def error_body(status: int, message: str, *, param: str | None = None, code: str | None = None) -> Json:
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def describe_error(error: DisaggError) -> tuple[int, Json]:
-    """The HTTP status and body."""
-    if isinstance(error, RequestError):
-        return 400, error_body(400, str(error), param=error.param)
-    if isinstance(error, ContractError):
-        return 500, error_body(500, f"The handoff was refused. {error}.", code=error.violation)
-    status = next((status for kinds, status in _STATUSES if isinstance(error, kinds)), 500)
-    return status, error_body(status, str(error))
-
-
-def error_response(status: int, body: Json) -> JSONResponse:
-    return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
 
 def event(data: Json) -> bytes:
     return format_sse_event(data_str=json.dumps(data, separators=(",", ":")))
 
 
+@dataclass
+class _ChoiceParts:
+    """Some or all of one choice's tokens."""
+
+    text: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # an entry for each token
+    finish_reason: str | None = None
+
+
 class Reply(ABC):
-    """Collects one request's deltas. Choice `i` continues prompt `i // n`."""
+    """Give each of a request's deltas to `add`, or each to `chunk`. Choice `i` continues prompt `i // n`.
+
+    A whole reply can have hundreds of megabytes of log-probabilities. They are encoded as each token comes, so that
+    neither encoding them at the end nor the garbage collector's walks through them can hold up other requests.
+    """
 
     id_prefix: str
     whole_object: str
@@ -77,77 +48,114 @@ class Reply(ABC):
 
     def __init__(self, request: GenerationRequest, model: str, prompts: list[list[int]]) -> None:
         self._request = request
+        self._options = request.stream_options or StreamOptions()
         self._prompts = prompts
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._deltas: list[list[Delta]] = [[] for _ in range(len(prompts) * (request.n or 1))]
+        self._choices: dict[int, _ChoiceParts] = defaultdict(_ChoiceParts)  # of a whole reply
+        self._begun: set[int] = set()  # the choices of a stream that have had a chunk
+        self._completion_tokens = 0
+        self._cached_tokens = [0] * len(prompts)
+
+    @property
+    def includes_usage(self) -> bool:
+        """Whether a stream ends with a chunk for it."""
+        return bool(self._options.include_usage)
 
     def add(self, delta: Delta) -> None:
-        self._deltas[delta.index].append(delta)
+        parts = self._choices[delta.index]
+        self._collect(parts, delta)
+        for name, entry in self._wanted_logprobs(delta).items():
+            parts.logprobs[name].append(msgspec.Raw(msgspec.json.encode(entry)))
 
-    def whole(self) -> Json:
-        choices = [self._choice(deltas, streaming=False, first=True) for deltas in self._deltas]
-        if len(choices) > 1:
-            for choice, deltas in zip(choices, self._deltas, strict=True):
-                choice["disagg"] = fields_of(deltas[-1].token.report)
-        return {**self._envelope(self.whole_object, choices, first=True), **self._totals()}
+    def whole(self) -> Iterator[bytes]:
+        """Its JSON, in a piece for each choice and one to end it."""
+        envelope = self._envelope(self.whole_object, first=True)
+        before = msgspec.json.encode(envelope).removesuffix(b"}") + b',"choices":['
+        for index, parts in sorted(self._choices.items()):
+            yield before + msgspec.json.encode(self._choice(index, parts, streaming=False, first=True))
+            before = b","
+        yield b'],"usage":' + msgspec.json.encode(self._usage()) + b"}"
 
     def chunk(self, delta: Delta) -> Json:
-        """For the delta added last."""
-        first = len(self._deltas[delta.index]) == 1
-        chunk = self._envelope(self.chunk_object, [self._choice([delta], streaming=True, first=first)], first=first)
-        options = self._request.stream_options or StreamOptions()
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        if delta.finish_reason:
-            chunk["disagg"] = fields_of(delta.token.report)
+        parts = _ChoiceParts()
+        self._collect(parts, delta)
+        for name, entry in self._wanted_logprobs(delta).items():
+            parts.logprobs[name].append(entry)
+        first = delta.index not in self._begun
+        self._begun.add(delta.index)
+
+        chunk = self._envelope(self.chunk_object, first=first)
+        chunk["choices"] = [self._choice(delta.index, parts, streaming=True, first=first)]
+        if self.includes_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
         return chunk
 
-    def usage_chunk(self) -> Json:
-        return {**self._envelope(self.chunk_object, [], first=False), **self._totals()}
+    def without_choices(self, *, streaming: bool = False) -> Json:
+        """The last chunk of a stream that includes usage, or all of a prefill worker's reply."""
+        kind = self.chunk_object if streaming else self.whole_object
+        return {**self._envelope(kind, first=False), "choices": [], "usage": self._usage()}
 
-    def _totals(self) -> Json:
-        return {"usage": self._usage(), "disagg": fields_of(self._deltas[0][-1].token.report)}
+    def _collect(self, parts: _ChoiceParts, delta: Delta) -> None:
+        parts.text.append(delta.text)
+        parts.token_ids.append(delta.token.id)
+        parts.finish_reason = delta.finish_reason
+        self._completion_tokens += 1
+        prompt, copy = divmod(delta.index, self._request.copies)
+        if copy == 0:  # usage counts each prompt once
+            self._cached_tokens[prompt] = delta.token.cached_tokens
 
     def _usage(self) -> Json:
-        prompt = sum(map(len, self._prompts))
-        completion = sum(map(len, self._deltas))
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-
-    def _envelope(self, kind: str, choices: list[Json], *, first: bool) -> Json:
-        return {**self._head, "object": kind, "choices": choices}
-
-    def _choice(self, deltas: Sequence[Delta], *, streaming: bool, first: bool) -> Json:
-        choice = {
-            "index": deltas[0].index,
-            **self._content("".join(delta.text for delta in deltas), deltas[0].index, streaming=streaming, first=first),
-            "logprobs": None if self._request.top_logprobs_wanted is None else self._logprobs(deltas),
-            "finish_reason": deltas[-1].finish_reason,
+        prompt_tokens = sum(map(len, self._prompts))
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
         }
-        return (
-            choice | {"token_ids": [delta.token.id for delta in deltas]} if self._request.return_token_ids else choice
-        )
+
+    def _envelope(self, kind: str, *, first: bool) -> Json:
+        return {**self._head, "object": kind}
+
+    def _choice(self, index: int, parts: _ChoiceParts, *, streaming: bool, first: bool) -> Json:
+        choice = {
+            "index": index,
+            **self._content("".join(parts.text), index, streaming=streaming, first=first),
+            "logprobs": parts.logprobs or None,
+            "finish_reason": parts.finish_reason,
+        }
+        if self._request.return_token_ids:
+            choice["token_ids"] = parts.token_ids
+        return choice
+
+    def _wanted_logprobs(self, delta: Delta) -> Json:
+        if self._request.top_logprobs_wanted is None:
+            return {}
+        return self._logprobs(delta)
 
     @abstractmethod
     def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json:
+        """The token's entry in each of the lists of its choice's `logprobs`."""
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json:
         if first and self._request.return_token_ids:
-            return {"text": text, "prompt_token_ids": self._prompts[index // (self._request.n or 1)]}
+            return {"text": text, "prompt_token_ids": self._prompts[index // self._request.copies]}
         return {"text": text}
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         return {
-            "tokens": [delta.spelling.name for delta in deltas],
-            "token_logprobs": [_finite(delta.token.logprob) for delta in deltas],
-            "top_logprobs": [self._top(delta) for delta in deltas],
-            "text_offset": [delta.offset for delta in deltas],
+            "tokens": delta.spelling.name,
+            "token_logprobs": _finite(delta.token.logprob),
+            "top_logprobs": self._top(delta),
+            "text_offset": delta.offset,
         }
 
     def _top(self, delta: Delta) -> dict[str, float]:
@@ -160,24 +168,26 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def _envelope(self, kind: str, choices: list[Json], *, first: bool) -> Json:
-        envelope = super()._envelope(kind, choices, first=first)
-        return (
-            envelope | {"prompt_token_ids": self._prompts[0]} if first and self._request.return_token_ids else envelope
-        )
+    def _envelope(self, kind: str, *, first: bool) -> Json:
+        envelope = super()._envelope(kind, first=first)
+        if first and self._request.return_token_ids:
+            envelope["prompt_token_ids"] = self._prompts[0]
+        return envelope
 
     def _content(self, text: str, index: int, *, streaming: bool, first: bool) -> Json:
-        return {"delta" if streaming else "message": {**({"role": "assistant"} if first else {}), "content": text}}
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        name = "delta" if streaming else "message"
+        return {name: message}
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        content = []
-        for delta in deltas:
-            others = zip(delta.top, delta.token.top, strict=True)
-            top = [_chat_logprob(spelling, other.logprob) for spelling, other in others]
-            content.append(_chat_logprob(delta.spelling, delta.token.logprob) | {"top_logprobs": top})
-        return {"content": content}
+    def _logprobs(self, delta: Delta) -> Json:
+        entry = _chat_logprob(delta.spelling, delta.token.logprob)
+        others = zip(delta.top, delta.token.top, strict=True)
+        entry["top_logprobs"] = [_chat_logprob(spelling, other.logprob) for spelling, other in others]
+        return {"content": entry}
 
 
 def _chat_logprob(spelling: Spelling, logprob: float) -> Json:

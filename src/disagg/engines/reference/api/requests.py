@@ -2,22 +2,28 @@
 
 Ignoring a field could give a wrong answer in silence. So each part of a body declares the fields that it obeys, and
 lists those that cannot change an answer. Any other field is refused by name, unless it is null.
+
+Only the first fault is reported, so every list and map stops at its first. pydantic would gather them all, and holds
+the interpreter's lock while it does.
 """
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
+from disagg.engines.reference.api.tokens import Sampling
 from disagg.errors import RequestError
-from disagg.v1 import worker_pb2 as pb
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 
+_FAIL_FAST = Field(fail_fast=True)
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], _FAIL_FAST]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -51,7 +57,6 @@ _NEUTRAL: Neutral = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_reasoning": (True,),
-    "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logit_bias": ({},),
     "min_p": (0,),
@@ -96,33 +101,19 @@ class StreamOptions(_Body):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationRequest(_Body):
+class KvTransferParams(_Body):
+    _ignored = frozenset({"do_remote_decode", "do_remote_prefill"})  # the assignment says as much
+
+    disagg: Any = None  # an Assignment
+    prompt_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+
+
+class ModelRequest(_Body):
+    """A whole body."""
+
     _ignored = _IGNORED
-    _neutral = _NEUTRAL
 
     model: str | None = None
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=64)] = []
-    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    ignore_eos: bool | None = None
-    return_token_ids: bool | None = None
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _stop_is_a_list(cls, value: Any) -> Any:
-        if value in (None, ""):
-            return []
-        return [value] if isinstance(value, str) else value
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -131,25 +122,71 @@ class GenerationRequest(_Body):
         except ValidationError as error:
             raise _describe(error) from None
 
+
+class GenerationRequest(ModelRequest):
+    _neutral = _NEUTRAL
+
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stop: Annotated[list[Stop], _FAIL_FAST, Field(max_length=64)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool | None = None
+    return_token_ids: bool | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    kv_transfer_params: KvTransferParams | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_is_a_list(cls, value: Any) -> Any:
+        if value in (None, ""):
+            return []
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def copies(self) -> int:
+        """How many choices each prompt has."""
+        return self.n or 1
+
+    @property
+    def new_tokens(self) -> int | None:
+        """The most to generate, or None for as many as fit."""
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def prompt_token_ids(self) -> list[int] | None:
+        """What takes the place of a chat's rendered messages."""
+        return self.kv_transfer_params.prompt_token_ids if self.kv_transfer_params else None
+
     @property
     def top_logprobs_wanted(self) -> int | None:
         """None if no log-probabilities are wanted at all."""
         raise NotImplementedError
 
-    def sampling(self, copy: int) -> pb.Sampling:
+    def sampling(self, copy: int) -> Sampling:
         """For one of a prompt's `n` copies, each of which has a seed of its own."""
-        return pb.Sampling(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+        seed = None
+        if self.seed is not None:
+            seed = (self.seed + copy + 2**63) % 2**64 - 2**63  # it wraps, as a signed 64-bit number
+        return Sampling(
+            max_tokens=self.new_tokens,
             temperature=1.0 if self.temperature is None else self.temperature,
             top_p=self.top_p or 1.0,
-            seed=None if self.seed is None else (self.seed + copy + 2**63) % 2**64 - 2**63,
-            logprobs=self.top_logprobs_wanted,
+            seed=seed,
+            top_logprobs=self.top_logprobs_wanted or 0,
             ignore_eos=bool(self.ignore_eos),
         )
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: list[str] | list[list[TokenId]]
+    prompt: Annotated[list[str], _FAIL_FAST] | Annotated[list[TokenIds], _FAIL_FAST]
     max_tokens: Length | None = 16
     logprobs: Top | None = None
     add_special_tokens: bool | None = None
@@ -180,7 +217,7 @@ class Message(_Body):
     _neutral: ClassVar[Neutral] = {"partial": (False,), "prefix": (False,), "refusal": ("",), "tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart]
+    content: Annotated[list[TextPart], _FAIL_FAST]
     name: str | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
@@ -212,13 +249,13 @@ class Message(_Body):
 class ChatRequest(GenerationRequest):
     _neutral: ClassVar[Neutral] = {**_NEUTRAL, "add_special_tokens": (False,)}
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], _FAIL_FAST, Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: Top | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    documents: list[dict[str, str]] | None = None
+    documents: Annotated[list[Annotated[dict[str, str], _FAIL_FAST]], _FAIL_FAST] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     @property
@@ -246,8 +283,34 @@ class ChatRequest(GenerationRequest):
         return arguments
 
 
+class TokenizeRequest(ModelRequest):
+    prompt: str
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class TokenizeChatRequest(ChatRequest):
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: TokenIds
+
+
+class _Messages(msgspec.Struct):
+    messages: msgspec.Raw = msgspec.Raw()
+
+
+def has_messages(body: bytes) -> bool:
+    """False too for a body that is not a JSON object, which any kind of request refuses by name."""
+    try:
+        return bool(msgspec.json.decode(body, type=_Messages).messages)
+    except (ValueError, RecursionError):
+        return False
+
+
 def _describe(error: ValidationError) -> RequestError:
-    first = error.errors()[0]
+    first = error.errors(include_url=False, include_input=False)[0]
     path = [str(step) for step in first["loc"]]
     if first["type"] == "unsupported":
         path.append(first["ctx"]["name"])

@@ -7,7 +7,7 @@ from typing import Any
 from disagg.engines.checkpoint import Checkpoint
 from disagg.engines.checkpoint.tokenizer import load_tokenizer, read_settings
 from disagg.engines.reference.api.requests import ChatRequest
-from disagg.engines.reference.api.vocabulary import Vocabulary
+from disagg.engines.reference.api.vocabulary import Detokenizer, Spelling, Vocabulary
 from disagg.errors import RequestError
 
 LONG_TEXT = 2**16  # characters
@@ -38,9 +38,12 @@ class Tokenizer:
             raise RequestError("The prompt is empty.", "prompt")
         if not isinstance(prompt, str):
             return prompt
+        return self.encode_text(prompt, limit, add_special=add_special)
+
+    def encode_text(self, text: str, limit: int | None, *, add_special: bool) -> list[int]:
         inner = self._require("prompt")
-        self._refuse_far_too_long(prompt, limit, "prompt")
-        return list(inner.encode(prompt, add_special_tokens=add_special))
+        self._refuse_far_too_long(text, limit, "prompt")
+        return list(inner.encode(text, add_special_tokens=add_special))
 
     def encode_chat(self, request: ChatRequest, limit: int | None = None) -> list[int]:
         self._check_template(request)
@@ -50,6 +53,17 @@ class Tokenizer:
             self._refuse_far_too_long(self._apply_template(turns, tokenize=False, **arguments), limit, "messages")
         # The tokenizer goes from messages to tokens itself, since some keep users' text from becoming special tokens.
         return list(self._apply_template(turns, tokenize=True, return_dict=False, **arguments))
+
+    def decode(self, tokens: list[int]) -> str:
+        """As an answer spells them, special tokens included."""
+        detokenizer = Detokenizer(self.vocabulary, prompt=[], skip_special=False)
+        data = b"".join(detokenizer.add(token).data for token in tokens)
+        return data.decode(errors="replace")
+
+    def names(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary writes them."""
+        names = self._inner.convert_ids_to_tokens(tokens)
+        return [Spelling.of(name).name if isinstance(name, bytes) else name for name in names]
 
     def _apply_template(self, turns: list[dict[str, str]], **arguments: Any) -> Any:
         try:

@@ -23,8 +23,8 @@ class Batcher:
         self.scheduler.add(generation)
         self._admit()
 
-    def start(self, generation: Generation, received: int) -> None:
-        self.scheduler.start(generation, received)
+    def start(self, generation: Generation) -> None:
+        self.scheduler.start(generation)
         self._admit()
 
     def remove(self, generation: Generation) -> None:

@@ -42,13 +42,19 @@ class CopyState(msgspec.Struct, tag=True):
     position: int
 
 
+class OfferSlice(msgspec.Struct, tag=True):
+    call_number: int  # of the ExpectSend
+    kv_slice: Slice
+    computed: int
+
+
 class AdvanceSend(msgspec.Struct, tag=True):
-    call_number: int  # of the StartSend
+    call_number: int  # of the ExpectSend
     computed: int
 
 
 class CancelHandoff(msgspec.Struct, tag=True):
-    call_number: int  # of the StartSend or StartReceive
+    call_number: int  # of the ExpectSend or StartReceive
     reason: str
 
 
@@ -59,12 +65,10 @@ class RunStep(msgspec.Struct, tag=True):
     drafted: bool
 
 
-class StartSend(msgspec.Struct, tag=True):
-    """Gives a Receipt."""
+class ExpectSend(msgspec.Struct, tag=True):
+    """Gives a Receipt. The send has no blocks until an OfferSlice."""
 
     ticket: Ticket
-    kv_slice: Slice
-    computed: int
 
 
 class StartReceive(msgspec.Struct, tag=True):
@@ -96,8 +100,10 @@ class SaveToStore(msgspec.Struct, tag=True):
     touched: dict[str, int]  # how many of a group's first blocks to mark as used
 
 
-OneWayCommand = RecycleBlocks | CopyState | AdvanceSend | CancelHandoff  # carried out at once, with no reply
-Call = RunStep | StartSend | StartReceive | ReadValues | LoadFromStore | SaveToStore
+OneWayCommand = (
+    RecycleBlocks | CopyState | OfferSlice | AdvanceSend | CancelHandoff
+)  # carried out at once, with no reply
+Call = RunStep | ExpectSend | StartReceive | ReadValues | LoadFromStore | SaveToStore
 
 
 class NumberedCall(msgspec.Struct, tag=True):

@@ -1,177 +1,193 @@
-"""A decode worker: reserves blocks for a request, has a prefill worker fill them, and streams the tokens."""
+"""A decode worker: reserves blocks for each choice, has its sources fill them, and generates the tokens."""
 
-import contextlib
+import functools
 import logging
 import time
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import grpc
-
-from disagg.engines.membership import LISTED_HANDOFFS
+from disagg.contract.slices import Slice, Ticket
+from disagg.engines.interface import Assignment
+from disagg.engines.reference.api.choices import Choice, ChoiceTasks
+from disagg.engines.reference.api.tokens import Token
+from disagg.engines.reference.cache.values import digest
+from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.batching import Batcher
 from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.generation import Generation
-from disagg.engines.reference.worker.incoming_handoff import IncomingHandoff
-from disagg.errors import (
-    ContractError,
-    DisaggError,
-    HandoffError,
-    HandoffTimeoutError,
-    OverloadedError,
-    PeerLostError,
-    UnavailableError,
-)
-from disagg.net import rpc, wire
-from disagg.transfer.receipts import transfer_report
-from disagg.v1 import contract_pb2, coordinator_pb2
+from disagg.engines.reference.worker.multi_rank_handoff import MultiRankHandoff
+from disagg.errors import ContractError, DisaggError, HandoffError, OverloadedError
+from disagg.transfer.registration import LISTED_HANDOFFS
+from disagg.transfer.reports import Reporter, milliseconds, transfer_report
+from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
-from disagg.v1 import worker_pb2_grpc as service
 
 log = logging.getLogger(__name__)
-_GenerateContext: TypeAlias = "grpc.aio.ServicerContext[pb.GenerateRequest, pb.GenerateReply]"
+_NOTHING_TO_HAND_OFF = "the prompt has only one token"
 
 
-class _RetryError(Exception):
-    """A handoff has lost its peer, and the caller may try another prefill worker."""
+@dataclass(eq=False)
+class _DecodeJob:
+    """One choice."""
 
-    def __init__(self, reason: HandoffError) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    choice: Choice
+    generation: Generation
+    arrived_at: float  # monotonic, in seconds
+    report: pb.Report = field(default_factory=lambda: pb.Report(accepted_draft_tokens=0))
+    audit: pb.Audit | None = None
+
+    def ticket(self, assignment: Assignment) -> Ticket:
+        return Ticket(assignment.handoff_id_of(self.choice.index), cut=len(self.choice.prompt) - 1)
 
 
-class DecodeService(service.DecodeServicer):
+class DecodeService:
     """It calls `on_load_change` when a request comes or goes."""
 
-    def __init__(self, engine: ReferenceEngine, peer: coordinator_pb2.Peer, on_load_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: ReferenceEngine,
+        peer: coordinator_pb2.Peer,
+        reporter: Reporter,
+        on_load_change: Callable[[], None],
+    ) -> None:
+        self.max_tokens = engine.max_tokens
         self._engine = engine
-        self._config = engine.config
         self._peer = peer
+        self._reporter = reporter
         self._on_load_change = on_load_change
         self._batcher = Batcher(engine)
-        self._channels = rpc.Channels(rpc.Network.of(engine.config))
         self._fallbacks = 0
-        self._tickets: dict[Generation, contract_pb2.Ticket] = {}  # of every request here, queued or not
-
-    def attach(self, server: grpc.aio.Server) -> None:
-        service.add_DecodeServicer_to_server(self, server)
+        self._jobs: dict[Generation, _DecodeJob] = {}  # every choice here, queued or not
 
     async def run(self) -> None:
-        try:
-            await self._batcher.run()
-        finally:
-            await self._channels.close()
+        await self._batcher.run()
 
     def load(self) -> coordinator_pb2.Load:
         scheduler = self._batcher.scheduler
-        remote = [request for request in scheduler.requests if request.remote]
         load = self._engine.load()
-        load.requests = len(scheduler.requests)
+        load.requests = scheduler.request_count
         load.preemptions = scheduler.preemptions
         load.fallbacks = self._fallbacks
-        load.queued_tokens = sum(request.pending for request in scheduler.requests if not request.remote)
+        load.queued_tokens = scheduler.local_tokens
+        awaiting = scheduler.awaiting
         for group in self._engine.layout.groups:
             if not group.is_state:
-                pinned = {block for request in remote for block in request.table.held(group.name)}
+                pinned = {block for generation in awaiting for block in generation.table.held(group.name)}
                 load.blocks_pinned += len(pinned)
-        for request in remote[:LISTED_HANDOFFS]:
-            ticket = self._tickets[request]
-            load.handoffs.add(handoff_id=ticket.handoff_id, cut=ticket.cut)
+        for generation in scheduler.oldest_remote(LISTED_HANDOFFS):
+            job = self._jobs[generation]
+            if job.choice.assignment is not None:
+                ticket = job.ticket(job.choice.assignment)
+                load.handoffs.add(handoff_id=ticket.handoff_id, cut=ticket.cut)
         return load
 
-    async def Generate(self, request: pb.GenerateRequest, context: _GenerateContext) -> None:
-        try:
-            await self._generate(request, context)
-        except _RetryError as retry:
-            await context.write(pb.GenerateReply(retry=wire.encode_failure(retry.reason)))
-        except DisaggError as error:
-            await context.write(pb.GenerateReply(failure=wire.encode_failure(error)))
+    def check(self, prompt: list[int], max_tokens: int | None) -> None:
+        self._engine.check_prompt(prompt, max_tokens or 1, self.max_tokens)
 
-    async def _generate(self, request: pb.GenerateRequest, context: _GenerateContext) -> None:
-        report = pb.Report(decode_worker=self._peer.id)
-        generation = self._accept(request, report)
-        arrived_at = time.monotonic()
-        self._tickets[generation] = request.pairing.ticket
-        self._batcher.add(generation)
-        self._on_load_change()
-        try:
-            await generation.admitted.wait()
-            report.queue_ms = _milliseconds(time.monotonic() - arrived_at)
-            if generation.remote:
-                audit = await self._hand_off(request, generation, report)
-                if audit is not None:
-                    await context.write(pb.GenerateReply(audit=audit))
-            await _stream_tokens(generation, report, context, with_logits=request.audit)
-        finally:
-            self._batcher.remove(generation)
-            del self._tickets[generation]
-            self._on_load_change()
-
-    def _accept(self, request: pb.GenerateRequest, report: pb.Report) -> Generation:
-        if request.pairing.decode.incarnation != self._peer.incarnation:
-            raise PeerLostError(f"{self._peer.id} has restarted since the request was paired")
-        generation = Generation.of(request, self._engine)
-        if len(self._tickets) >= self._config.decode.capacity:
+    def submit(self, choices: Sequence[Choice]) -> ChoiceTasks:
+        if self._batcher.scheduler.request_count + len(choices) > self._engine.config.decode.capacity:
             raise OverloadedError(f"The queue of {self._peer.id} is full, at decode.max_queued.")
-        if request.pairing.HasField("fallback"):
-            self._fall_back(UnavailableError(request.pairing.fallback), generation, report)
-        return generation
+        tasks = ChoiceTasks()
+        for choice in choices:
+            if choice.assignment is not None and choice.assignment.is_fallback:
+                self._fallbacks += 1
+            generation = Generation.of(choice, self._engine)
+            job = _DecodeJob(choice, generation, arrived_at=time.monotonic())
+            self._jobs[generation] = job
+            self._batcher.add(generation)
+            tasks.start(self._serve(job, tasks), release=functools.partial(self._remove, generation))
+        self._on_load_change()
+        return tasks
 
-    async def _hand_off(
-        self, request: pb.GenerateRequest, generation: Generation, report: pb.Report
-    ) -> pb.Audit | None:
-        """Run the handoff, and start the generation from what it brought or, after a fallback, from nothing."""
-        report.handoff_id = request.pairing.ticket.handoff_id
-        report.prefill_worker = request.pairing.prefill.id
-        handoff = IncomingHandoff(self._engine, self._channels, request, generation.table)
-        with contextlib.closing(handoff):
+    def _remove(self, generation: Generation) -> None:
+        self._batcher.remove(generation)
+        del self._jobs[generation]
+        self._on_load_change()
+
+    async def _serve(self, job: _DecodeJob, tasks: ChoiceTasks) -> None:
+        assignment = job.choice.assignment
+        await job.generation.admitted.wait()
+        job.report.queue_ms = milliseconds(time.monotonic() - job.arrived_at)
+        if assignment is not None:
+            await self._follow(job, assignment)
+        self._publish(job, is_final=False)
+        await self._generate(job, tasks)
+
+    async def _follow(self, job: _DecodeJob, assignment: Assignment) -> None:
+        """Do what the gateway asks for before the first token."""
+        if assignment.audit:
+            job.audit = pb.Audit()
+        if job.generation.remote:
             try:
-                receipt = await handoff.commit()
+                await self._hand_off(job, assignment)
             except HandoffError as error:
-                log.warning("handoff %r from %r failed: %s", report.handoff_id, report.prefill_worker, error)
-                if not isinstance(error, ContractError | HandoffTimeoutError):
-                    raise _RetryError(error) from None
-                self._fall_back(error, generation, report)
-                self._batcher.start(generation, received=0)
-                return None
-            audit = await handoff.audit() if request.audit else None
-            self._batcher.start(generation, received=handoff.ticket.cut)
-            report.MergeFrom(transfer_report(receipt))
-            report.commit_ms = _milliseconds(handoff.seconds_since_received())
-            prefill_reply = await handoff.prefill_reply()
-        report.MergeFrom(wire.prefill_report(prefill_reply, report.queue_ms))
-        if audit is not None:
-            audit.prefill_digest = prefill_reply.audit_digest
-        return audit
+                raise self._report_failure(job, assignment, error) from None
+        elif assignment.sources:
+            job.report.local = _NOTHING_TO_HAND_OFF
+            self._engine.agent.decline(job.ticket(assignment), assignment.sources, _NOTHING_TO_HAND_OFF)
 
-    def _fall_back(self, error: DisaggError, generation: Generation, report: pb.Report) -> None:
-        """Note that this worker will compute the prompt itself because of `error`, or raise if it may not."""
-        if isinstance(error, ContractError) or self._config.transfer.on_failure == "fail":
-            raise error
-        recomputing = sum(1 for other in self._tickets if other.is_recomputing_prompt)
-        if recomputing >= self._config.decode.max_recomputes:
-            limit = f"{self._peer.id} has {recomputing} prompts to compute itself, which is decode.max_recomputes"
-            raise OverloadedError(f"There was no handoff ({error}), and {limit}.")
-        report.fallback = str(error)
-        generation.is_fallback = True
-        self._fallbacks += 1
+    async def _hand_off(self, job: _DecodeJob, assignment: Assignment) -> None:
+        """However this ends, no handoff writes the blocks afterwards."""
+        generation = job.generation
+        table = generation.table
+        ticket = job.ticket(assignment)
+        kv_slice = Slice.of(
+            self._engine.layout, generation.tokens, table.blocks, cut=ticket.cut, skip=table.reused, salt=table.salt
+        )
+        receive = MultiRankHandoff(self._engine.ranks, commands.StartReceive(ticket, kv_slice, assignment.sources))
+        try:
+            receipt = await receive
+        finally:
+            await receive.fence()
+        if job.audit is not None:
+            await self._read_cache(generation, ticket.cut, job.audit)
+        self._batcher.start(generation)
+        job.report.MergeFrom(transfer_report(receipt))
+        job.report.handoff_id = ticket.handoff_id
+        job.report.commit_ms = milliseconds(time.monotonic() - receive.ended_at)
 
+    async def _read_cache(self, generation: Generation, cut: int, audit: pb.Audit) -> None:
+        """The cache at the cut, and the digest of what the handoff brought. No step may have run since the commit."""
+        table = generation.table
+        whole = await self._engine.read(table, 0, cut)
+        for name, tensor in whole.items():
+            audit.values[name] = tensor.float().numpy().tobytes()
+        audit.digest = digest(await self._engine.read(table, table.reused, cut))
 
-async def _stream_tokens(
-    generation: Generation, report: pb.Report, context: _GenerateContext, *, with_logits: bool
-) -> None:
-    """Each token carries the report as it then stands."""
-    while True:
-        output = await generation.outputs.get()
-        if isinstance(output, DisaggError):
-            raise output
-        if output.was_drafted:
-            report.accepted_draft_tokens += 1
-        generation.update_report(report)
-        await context.write(pb.GenerateReply(token=output.encode(report, with_logits=with_logits)))
-        if output.finish_reason is not None:
+    def _report_failure(self, job: _DecodeJob, assignment: Assignment, error: HandoffError) -> DisaggError:
+        """Gives the error for the HTTP reply. That must not be a 503, which would mean that this worker is lost."""
+        self._engine.raise_if_rank_lost()
+        log.warning("handoff %r failed: %s", job.ticket(assignment).handoff_id, error)
+        self._reporter.publish(assignment.gateway, assignment.failed(job.choice.index, error))
+        if isinstance(error, ContractError):
+            return error
+        return DisaggError(f"The handoff failed: {error}")
+
+    async def _generate(self, job: _DecodeJob, tasks: ChoiceTasks) -> None:
+        generation = job.generation
+        processor = job.choice.output
+        while not processor.finished:
+            output = await generation.outputs.get()
+            if isinstance(output, DisaggError):
+                raise output
+            sampled = output.sampled
+            if output.was_drafted:
+                job.report.accepted_draft_tokens += 1
+            if job.audit is not None:
+                job.audit.logits.append(sampled.logits.numpy().tobytes())
+            token = Token(sampled.token, sampled.logprob, sampled.top, output.finish_reason, generation.cached_tokens)
+            deltas = processor.add(token)
+            if processor.finished:
+                self._publish(job, is_final=True)
+            for delta in deltas:
+                tasks.put(delta)
+
+    def _publish(self, job: _DecodeJob, *, is_final: bool) -> None:
+        assignment = job.choice.assignment
+        if assignment is None:
             return
-
-
-def _milliseconds(seconds: float) -> float:
-    return round(seconds * 1e3, 3)
+        job.generation.update_report(job.report)
+        outcome = assignment.reported(job.choice.index, job.report, is_final=is_final)  # which copies the report
+        if is_final and job.audit is not None:
+            outcome.audit.CopyFrom(job.audit)
+        self._reporter.publish(assignment.gateway, outcome)

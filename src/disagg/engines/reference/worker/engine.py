@@ -9,6 +9,7 @@ import torch
 
 from disagg.config.schema import Config, Role
 from disagg.engines.checkpoint import Checkpoint
+from disagg.engines.reference.api.text import Tokenizer
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.values import join_ranks
@@ -37,7 +38,9 @@ class ReferenceEngine:
         if notice:
             log.warning("%s", notice)
         self.layout = plan.layout
+        self.context = plan.context
         self.max_tokens = plan.max_tokens
+        self.tokenizer = Tokenizer(self.checkpoint, trust_remote_code=config.trusts_remote_code)
         self.ranks = Ranks(config, role, self.checkpoint, plan)
         self.model = self.ranks.own.model
         self.agent = self.ranks.own.agent
@@ -76,22 +79,33 @@ class ReferenceEngine:
                 raise outcome
         return outcomes
 
-    def check_request(self, tokens: Sequence[int], to_generate: int, audit: bool) -> None:
+    def check_prompt(self, tokens: Sequence[int], to_generate: int, limit: int) -> None:
+        """Raise RequestError unless the model can run it, and `to_generate` more, within `limit` tokens."""
         if not tokens:
             raise RequestError("The prompt is empty.", "prompt")
-        if len(tokens) + to_generate > self.max_tokens:
-            problem = f"{len(tokens)} prompt tokens and {to_generate} more are over the limit of {self.max_tokens}."
+        length = len(tokens) + to_generate
+        if length > limit:
+            needs = f"{length}: {len(tokens)} in the prompt and {to_generate} to generate"
+            problem = f"The maximum context length is {limit} tokens, but the request needs {needs}."
             raise RequestError(problem, "prompt")
         vocab_size = self.model.vocab_size
         for token in tokens:
             if not 0 <= token < vocab_size:
                 raise RequestError(f"Token id {token} is not in the vocabulary, 0 to {vocab_size - 1}.", "prompt")
-        if audit and not self.config.debug.audit:
-            raise RequestError("This worker was not started with debug.audit.", "audit")
+
+    def raise_if_rank_lost(self) -> None:
+        """A handoff that failed for that reason is no fault of the other worker's."""
+        error = self.ranks.lost
+        if error is not None:
+            raise PeerLostError(f"the worker is stopping, because {error}")
 
     def load(self) -> pb.Load:
         """The part of a worker's reported load that does not depend on its role."""
         load = pb.Load(transports=self.agent.transports, stale_messages=self.agent.stale_messages)
+        load.slots_total = 0  # known, although the model may have no state or no paged layers
+        load.slots_in_use = 0
+        load.slots_cached = 0
+        load.blocks_cached = 0
         for group in self.layout.groups:
             pool = self.cache.blocks[group.name]
             if group.is_state:  # a request takes a slot in each, so these are not summed

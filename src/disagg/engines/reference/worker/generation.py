@@ -1,17 +1,17 @@
-"""One request on a decode worker: what it asks for, and the tokens that it gets."""
+"""One choice on a decode worker: what it asks for, and the tokens that it gets."""
 
 import asyncio
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch
 
+from disagg.engines.reference.api.choices import Choice
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.sampling import SampledToken, Sampler
 from disagg.engines.reference.worker.scheduler import Request
-from disagg.errors import ContractError, DisaggError, RequestError, Violation
+from disagg.errors import DisaggError
 from disagg.v1 import worker_pb2 as pb
 
 
@@ -19,16 +19,6 @@ class TokenOutput(NamedTuple):
     sampled: SampledToken
     finish_reason: str | None
     was_drafted: bool
-
-    def encode(self, report: pb.Report, *, with_logits: bool) -> pb.Token:
-        return pb.Token(
-            id=self.sampled.token,
-            logprob=self.sampled.logprob,
-            top=[pb.Logprob(token=token, logprob=logprob) for token, logprob in self.sampled.top],
-            finish_reason=self.finish_reason,
-            report=report,
-            audit_logits=self.sampled.logits.numpy().tobytes() if with_logits else None,
-        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,37 +29,30 @@ class Generation(Request):
     reused: int | None = None  # prompt tokens that the prefix cache had when it started
     recomputed: int = 0  # prompt tokens run here
     drafted: int = 0  # draft tokens that were verified, accepted or not
-    is_fallback: bool = False
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     # By the time the last is put, or an error, the blocks have been freed.
     outputs: asyncio.Queue[TokenOutput | DisaggError] = field(default_factory=asyncio.Queue)
 
     @classmethod
-    def of(cls, request: pb.GenerateRequest, engine: ReferenceEngine) -> Self:
-        """Raises RequestError or ContractError for a request that `engine` cannot serve."""
-        tokens = list(request.tokens)
-        sampling = request.sampling
-        engine.check_request(tokens, max(1, sampling.max_tokens), request.audit)
-        sampler = _make_sampler(sampling, generated=min(request.generated, len(tokens)))
-        remote = request.pairing.HasField("prefill")
-        cut = request.pairing.ticket.cut
-        if remote and cut != len(tokens) - 1:
-            wanted = f"{len(tokens) - 1}, which leaves decode the prompt's last token"
-            raise ContractError(Violation.END_MISMATCH, "the ticket's cut", cut, wanted)
+    def of(cls, choice: Choice, engine: ReferenceEngine) -> Self:
+        sampling = choice.sampling
+        prompt_tokens = len(choice.prompt)
+        assignment = choice.assignment
+        has_sources = assignment is not None and bool(assignment.sources)
         return cls(
-            tokens=tokens,
-            table=BlockTable(request.cache_salt),
-            remote=remote,
-            max_length=len(tokens) + sampling.max_tokens if sampling.max_tokens > 0 else engine.max_tokens,
-            sampler=sampler,
-            prompt_tokens=len(tokens),
+            tokens=list(choice.prompt),
+            table=BlockTable(choice.cache_salt),
+            remote=has_sources and prompt_tokens > 1,
+            max_length=prompt_tokens + sampling.max_tokens if sampling.max_tokens else engine.max_tokens,
+            sampler=Sampler(sampling.temperature, sampling.top_p, sampling.seed, sampling.top_logprobs),
+            prompt_tokens=prompt_tokens,
             stop_tokens=frozenset() if sampling.ignore_eos else engine.model.eos,
         )
 
     @property
-    def is_recomputing_prompt(self) -> bool:
-        """Whether it is a fallback that has no token yet."""
-        return self.is_fallback and len(self.tokens) == self.prompt_tokens
+    def cached_tokens(self) -> int:
+        """Of its prompt, when it was first admitted."""
+        return self.table.reused if self.reused is None else self.reused
 
     def count_step(self, row: list[int], drafted: bool) -> None:
         """`row` is about to be computed."""
@@ -105,20 +88,7 @@ class Generation(Request):
         return None
 
     def update_report(self, report: pb.Report) -> None:
-        report.decode_cached_tokens = self.reused or 0
+        report.decode_cached_tokens = self.cached_tokens
         report.recomputed_tokens = self.recomputed
         report.draft_tokens = self.drafted
         report.preemptions = self.preemptions
-
-
-def _make_sampler(sampling: pb.Sampling, generated: int) -> Sampler:
-    is_in_range = 0 <= sampling.temperature < math.inf and 0 <= sampling.top_p <= 1 and sampling.logprobs >= 0
-    if not is_in_range:
-        raise RequestError("temperature, top_p or logprobs is out of range.")
-    return Sampler(
-        temperature=sampling.temperature,
-        top_p=sampling.top_p or 1.0,
-        seed=sampling.seed if sampling.HasField("seed") else None,
-        top_logprobs=sampling.logprobs,
-        generated=generated,
-    )

@@ -6,24 +6,23 @@ import time
 from collections.abc import Generator, Sequence
 from typing import Any
 
+from disagg.contract.slices import Slice
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.cancellation import uninterrupted
 from disagg.engines.reference.worker.ranks import Ranks
-from disagg.errors import HandoffCancelledError, HandoffError
-from disagg.transfer.handoff import Receipt, blame
-from disagg.transfer.receipts import sum_receipts
+from disagg.errors import DisaggError, HandoffError
+from disagg.transfer.handoff import Receipt
+from disagg.transfer.ranks import RankOutcomes
 from disagg.transfer.send import Pin
 
 
 class MultiRankHandoff:
     """It commits if every rank does, and is done only when none can touch the blocks any more."""
 
-    def __init__(self, ranks: Ranks, call: commands.StartSend | commands.StartReceive, pin: Pin | None = None) -> None:
-        self.ticket = call.ticket
+    def __init__(self, ranks: Ranks, call: commands.ExpectSend | commands.StartReceive) -> None:
         self.ended_at = 0.0  # the monotonic time at which the last rank was done
         self._ranks = ranks
-        self._error: BaseException | None = None
-        self._call_number, by_rank = ranks.call(call, pin)
+        self._call_number, by_rank = ranks.call(call)
         for future in by_rank:
             future.add_done_callback(self._note_end)
         self._outcome = asyncio.create_task(self._gather([asyncio.wrap_future(future) for future in by_rank]))
@@ -31,16 +30,25 @@ class MultiRankHandoff:
     def done(self) -> bool:
         return self._outcome.done()
 
+    async def requested(self) -> int:
+        """Wait until a send's destination has asked, and give how many tokens it has cached. Raises if it ends first.
+
+        The destination's leader reserves for all of its ranks, so its request to this rank speaks for them all.
+        """
+        cached = await asyncio.wrap_future(self._ranks.own.handoffs.requested(self._call_number))
+        if cached is None:
+            await self
+        return cached or 0
+
+    def offer(self, kv_slice: Slice, computed: int, pin: Pin) -> None:
+        self._ranks.broadcast(commands.OfferSlice(self._call_number, kv_slice, computed), pin)
+
     def advance(self, computed: int) -> None:
         self._ranks.broadcast(commands.AdvanceSend(self._call_number, computed))
 
-    def cancel(self, reason: str = "") -> bool:
-        """True if this is what ends it."""
-        if self.done() or self._error:
-            return False
-        self._error = HandoffCancelledError(f"handoff {self.ticket.handoff_id} was cancelled")
-        self._ranks.broadcast(commands.CancelHandoff(self._call_number, reason))
-        return True
+    def cancel(self, reason: str = "") -> None:
+        if not self.done():
+            self._ranks.broadcast(commands.CancelHandoff(self._call_number, reason))
 
     async def fence(self) -> None:
         """Cancel it if it is still going, and return only when its blocks may be freed."""
@@ -55,17 +63,16 @@ class MultiRankHandoff:
         self.ended_at = time.monotonic()
 
     async def _gather(self, by_rank: Sequence["asyncio.Future[Receipt]"]) -> Receipt:
-        await asyncio.wait(by_rank, return_when=asyncio.FIRST_EXCEPTION)
-        errors = _errors_so_far(by_rank)
-        if errors:
-            self._ranks.broadcast(commands.CancelHandoff(self._call_number, str(errors[0])))
-            self._error = errors[0]
-            await asyncio.wait(by_rank)
-        if self._error is not None:
-            raise min([*_errors_so_far(by_rank), self._error], key=blame)
-        return sum_receipts([future.result() for future in by_rank])
-
-
-def _errors_so_far(futures: Sequence["asyncio.Future[Receipt]"]) -> list[BaseException]:
-    outcomes = [future.exception() for future in futures if future.done()]
-    return [error for error in outcomes if error is not None]
+        outcomes = RankOutcomes(len(by_rank))
+        for ending in asyncio.as_completed(by_rank):
+            outcome: Receipt | DisaggError
+            try:
+                outcome = await ending
+            except DisaggError as error:
+                outcome = error
+            if outcomes.add(outcome):
+                self.cancel(str(outcome))
+        result = outcomes.result
+        if isinstance(result, DisaggError):
+            raise result
+        return result

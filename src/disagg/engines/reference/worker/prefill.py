@@ -2,14 +2,14 @@
 
 import asyncio
 import functools
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import grpc
-
 from disagg.contract.slices import Slice, Ticket
-from disagg.engines.membership import LISTED_HANDOFFS
+from disagg.engines.interface import Assignment
+from disagg.engines.reference.api.choices import Choice, ChoiceTasks
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.pin import BlockPin
 from disagg.engines.reference.cache.values import digest
@@ -17,24 +17,41 @@ from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.multi_rank_handoff import MultiRankHandoff
 from disagg.engines.reference.worker.stored_prefixes import StoredPrefixes, StoreProgress
-from disagg.errors import ContractError, DisaggError, OverloadedError, PeerLostError, Violation
-from disagg.net import wire
+from disagg.errors import (
+    ContractError,
+    DisaggError,
+    HandoffCancelledError,
+    HandoffError,
+    OverloadedError,
+    RequestError,
+)
+from disagg.transfer.registration import LISTED_HANDOFFS
+from disagg.transfer.reports import Reporter, milliseconds
 from disagg.v1 import coordinator_pb2
 from disagg.v1 import worker_pb2 as pb
-from disagg.v1 import worker_pb2_grpc as service
 
 
 @dataclass(eq=False)
 class _PrefillJob:
-    """One request. Its times are monotonic, in seconds."""
+    """One choice. Its times are monotonic, in seconds."""
 
+    assignment: Assignment
+    index: int
     ticket: Ticket
     tokens: list[int]
     table: BlockTable
-    arrived_at: float
+    requested_at: float = 0.0
     admitted_at: float = 0.0
-    computed_at: float = 0.0
     store: StoreProgress = field(default_factory=StoreProgress)
+    is_reported: bool = False
+
+    @classmethod
+    def of(cls, choice: Choice) -> "_PrefillJob":
+        assignment = choice.assignment
+        if assignment is None:
+            raise RequestError("This is a prefill worker. Send requests to the gateway.", "kv_transfer_params")
+        ticket = Ticket(assignment.handoff_id_of(choice.index), cut=len(choice.prompt) - 1)
+        return cls(assignment, choice.index, ticket, choice.prompt, BlockTable(choice.cache_salt))
 
     @property
     def stage(self) -> str:
@@ -42,87 +59,148 @@ class _PrefillJob:
             return "queue"
         return "prefill" if self.table.computed < self.ticket.cut else "transfer"
 
+    def report(self) -> pb.Report:
+        """It has just been computed."""
+        return pb.Report(
+            queue_ms=milliseconds(self.admitted_at - self.requested_at),
+            prefill_ms=milliseconds(time.monotonic() - self.admitted_at),
+            prefill_cached_tokens=self.table.reused,
+            store_tokens=self.store.loaded,
+            store_miss=self.store.miss,
+        )
 
-class PrefillService(service.PrefillServicer):
+
+class PrefillService:
     """It calls `on_load_change` when a request comes or goes."""
 
-    def __init__(self, engine: ReferenceEngine, peer: coordinator_pb2.Peer, on_load_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: ReferenceEngine,
+        peer: coordinator_pb2.Peer,
+        reporter: Reporter,
+        on_load_change: Callable[[], None],
+    ) -> None:
+        self.max_tokens = engine.context  # a decode worker may hold more than this one can
         self._engine = engine
         self._cache = engine.cache
         self._config = engine.config.prefill
         self._peer = peer
+        self._reporter = reporter
         self._on_load_change = on_load_change
-        self._jobs: list[_PrefillJob] = []  # every request here, queued or not
-        self._running = asyncio.Semaphore(self._config.max_requests)  # held until a request's handoff is done
+        self._jobs: dict[_PrefillJob, None] = {}  # every choice here, queued or not, oldest first
+        self._job_tokens = 0  # the sum of their cuts
+        self._started: dict[_PrefillJob, None] = {}  # those that may hold blocks
+        self._running = asyncio.Semaphore(self._config.max_requests)  # held until a job's handoff is done
         self._computing = asyncio.Lock()
         self._blocks_freed = asyncio.Event()
         rank_store = engine.ranks.own.store
         self._store = StoredPrefixes(engine, rank_store.client) if rank_store else None
 
-    def attach(self, server: grpc.aio.Server) -> None:
-        service.add_PrefillServicer_to_server(self, server)
-
     async def run(self) -> None:
-        """All work is done within calls."""
+        """All work is done within requests."""
         await asyncio.Event().wait()
 
     def load(self) -> coordinator_pb2.Load:
         load = self._engine.load()
         load.requests = len(self._jobs)
+        load.preemptions = 0
         load.blocks_pinned = load.blocks_in_use
-        load.queued_tokens = sum(job.ticket.cut - job.table.computed for job in self._jobs)
+        load.queued_tokens = self._job_tokens - sum(job.table.computed for job in self._started)
         if self._store:
             load.store.update(self._store.counts)
-        for job in self._jobs[:LISTED_HANDOFFS]:
+        waiting = (job for job in self._jobs if job not in self._started)
+        for job in itertools.islice(itertools.chain(self._started, waiting), LISTED_HANDOFFS):
             load.handoffs.add(
                 handoff_id=job.ticket.handoff_id, cut=job.ticket.cut, computed=job.table.computed, stage=job.stage
             )
         return load
 
-    async def Prefill(self, request: pb.PrefillRequest, context: object) -> pb.PrefillReply:
-        job = _PrefillJob(
-            ticket=wire.decode_ticket(request.ticket),
-            tokens=list(request.tokens),
-            table=BlockTable(request.cache_salt),
-            arrived_at=time.monotonic(),
-        )
-        self._jobs.append(job)
-        self._on_load_change()
-        try:
-            self._check(request, job.ticket.cut)
-            async with self._running:
-                await self._hand_off(job)
-            return await self._reply(request, job)
-        except DisaggError as error:
-            return pb.PrefillReply(failure=wire.encode_failure(error))
-        finally:
-            self._cache.release(job.table)
-            self._jobs.remove(job)
-            self._blocks_freed.set()
-            self._on_load_change()
+    def check(self, prompt: list[int], max_tokens: int | None) -> None:
+        self._engine.check_prompt(prompt, 1, self.max_tokens)
+        longest = self._engine.max_tokens + 1  # decode computes the last token
+        if len(prompt) > longest:
+            problem = f"The prompt has {len(prompt)} tokens, but prefill.cache_size allows at most {longest}."
+            raise RequestError(problem, "prompt")
 
-    def _check(self, request: pb.PrefillRequest, cut: int) -> None:
-        if request.incarnation != self._peer.incarnation:
-            raise PeerLostError(f"{self._peer.id} has restarted since the ticket was minted, so it is stale")
-        if len(self._jobs) > self._config.capacity:
+    def submit(self, choices: Sequence[Choice]) -> ChoiceTasks:
+        jobs = [_PrefillJob.of(choice) for choice in choices]
+        if len(self._jobs) + len(jobs) > self._config.capacity:
             raise OverloadedError(f"The queue of {self._peer.id} is full, at prefill.max_queued.")
-        if not 1 <= cut <= len(request.tokens):
-            raise ContractError(Violation.BAD_RANGE, "the ticket's cut", cut, f"1 to {len(request.tokens)}")
-        self._engine.check_request(request.tokens[:cut], 0, request.audit)
+        tasks = ChoiceTasks()
+        for job in jobs:
+            self._jobs[job] = None
+            self._job_tokens += job.ticket.cut
+            tasks.start(self._serve(job), release=functools.partial(self._remove, job))
+        self._on_load_change()
+        return tasks
+
+    def _remove(self, job: _PrefillJob) -> None:
+        del self._jobs[job]
+        self._job_tokens -= job.ticket.cut
+        self._on_load_change()
+
+    async def _serve(self, job: _PrefillJob) -> None:
+        """A fault that decode caused, or that came after the report, is decode's to tell, since it knows the cause."""
+        try:
+            if job.ticket.cut:
+                await self._hand_off(job)
+        except DisaggError as error:
+            if not job.is_reported and not isinstance(error, HandoffCancelledError):
+                raise self._report_failure(job, error) from None
+        if not job.is_reported:
+            self._publish(job, job.assignment.reported(job.index, pb.Report()))
+
+    def _report_failure(self, job: _PrefillJob, error: DisaggError) -> DisaggError:
+        """Gives the error for the HTTP reply. That is a 503 only if this worker is lost."""
+        self._publish(job, job.assignment.failed(job.index, error))
+        self._engine.raise_if_rank_lost()
+        if isinstance(error, HandoffError) and not isinstance(error, ContractError):
+            return DisaggError(f"The handoff failed: {error}")
+        return error
+
+    def _publish(self, job: _PrefillJob, outcome: pb.Outcome) -> None:
+        job.is_reported = True
+        self._reporter.publish(job.assignment.gateway, outcome)
 
     async def _hand_off(self, job: _PrefillJob) -> None:
-        """However this ends, nothing is using the job's blocks afterwards."""
-        send = None
+        """It takes nothing until decode has asked. However this ends, the job holds no blocks afterwards."""
+        send = MultiRankHandoff(self._engine.ranks, commands.ExpectSend(job.ticket))
         try:
-            async with self._computing:
-                await self._admit(job)
-                send = self._start_send(job)
-                await self._compute(job, send)
-            job.computed_at = time.monotonic()
-            await send
+            cached_by_decode = await send.requested()
+            job.requested_at = time.monotonic()
+            async with self._running:
+                self._started[job] = None
+                await self._fill(job, send)
+                outcome = job.assignment.reported(job.index, job.report())
+                if job.assignment.audit:
+                    await send
+                    outcome.audit.digest = digest(await self._engine.read(job.table, cached_by_decode, job.ticket.cut))
+                self._publish(job, outcome)
+                await send
+        except DisaggError as error:
+            send.cancel(str(error))
+            raise
         finally:
-            if send is not None:
+            try:
                 await send.fence()
+            finally:  # the fence holds a cancel back, and then raises it
+                self._release(job)
+
+    def _release(self, job: _PrefillJob) -> None:
+        self._cache.release(job.table)
+        self._started.pop(job, None)
+        self._blocks_freed.set()
+
+    async def _fill(self, job: _PrefillJob, send: MultiRankHandoff) -> None:
+        """Bring its blocks up to the cut, sending them meanwhile. Raises if the send fails first."""
+        table = job.table
+        async with self._computing:
+            if send.done():
+                await send
+            await self._admit(job)
+            kv_slice = Slice.of(self._engine.layout, job.tokens, table.blocks, cut=job.ticket.cut, salt=table.salt)
+            send.offer(kv_slice, table.computed, BlockPin(self._cache, kv_slice, table.root, job.tokens))
+            await self._compute(job, send)
 
     async def _admit(self, job: _PrefillJob) -> None:
         """Give it its blocks, and all that the prefix cache and the store have of its prompt."""
@@ -135,28 +213,20 @@ class PrefillService(service.PrefillServicer):
         if not job.table.blocks:  # a failed load has released them
             await self._wait_for_blocks(admit)
 
-    def _start_send(self, job: _PrefillJob) -> MultiRankHandoff:
-        table = job.table
-        kv_slice = Slice.of(self._engine.layout, job.tokens, table.blocks, cut=job.ticket.cut, salt=table.salt)
-        pin = BlockPin(self._cache, kv_slice, table.root, job.tokens)
-        return MultiRankHandoff(self._engine.ranks, commands.StartSend(job.ticket, kv_slice, table.computed), pin)
-
     async def _compute(self, job: _PrefillJob, send: MultiRankHandoff) -> None:
         table = job.table
         cut = job.ticket.cut
         if self._store and table.computed == cut:  # its own cache has what the store may have lost
             await self._store.save(table, job.store, cut, cut)
-        while table.computed < cut and not send.done():
+        while table.computed < cut:
+            if send.done():
+                await send
             start = table.computed
             stop = self._chunk_end(table, cut)
             await self._wait_for_blocks(functools.partial(self._cache.claim, table, start, stop))
-            try:
-                await self._engine.step([table], [job.tokens[start:stop]])
-                if self._store:
-                    await self._store.save(table, job.store, stop, cut)
-            except DisaggError as error:
-                send.cancel(str(error))
-                return
+            await self._engine.step([table], [job.tokens[start:stop]])
+            if self._store:
+                await self._store.save(table, job.store, stop, cut)
             self._cache.advance(table, job.tokens, stop)
             send.advance(stop)
 
@@ -171,16 +241,3 @@ class PrefillService(service.PrefillServicer):
         while not claim():
             self._blocks_freed.clear()
             await self._blocks_freed.wait()
-
-    async def _reply(self, request: pb.PrefillRequest, job: _PrefillJob) -> pb.PrefillReply:
-        reply = pb.PrefillReply(
-            cached_tokens=job.table.reused,
-            queue_ms=(job.admitted_at - job.arrived_at) * 1e3,
-            prefill_ms=(job.computed_at - job.admitted_at) * 1e3,
-            store_tokens=job.store.loaded,
-            store_miss=job.store.miss,
-        )
-        if request.audit:
-            sent = await self._engine.read(job.table, request.audit_from, job.ticket.cut)
-            reply.audit_digest = digest(sent)
-        return reply

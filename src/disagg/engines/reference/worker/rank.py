@@ -32,29 +32,31 @@ class Rank:
         self.store: RankStore | None = None
         if role == "prefill" and config.store.backend != "none":
             self.store = RankStore(config.store, self.storage, plan.block_size, rank)
-        self._handoffs = RankHandoffs(self.agent)
+        self.handoffs = RankHandoffs(self.agent)
 
-    def apply(self, command: commands.OneWayCommand) -> None:
+    def apply(self, command: commands.OneWayCommand, pin: Pin | None = None) -> None:
+        """A `pin` adds the leader's check of what an offered slice's blocks hold."""
         match command:
             case commands.RecycleBlocks(group, blocks):
-                self._handoffs.note_recycled(group, blocks)
+                self.handoffs.note_recycled(group, blocks)
                 self.storage.recycle(group, blocks)
             case commands.CopyState(group, source, target, position):
                 self.storage.copy_state(group, source, target, position)
+            case commands.OfferSlice():
+                self.handoffs.offer(command, pin)
             case commands.AdvanceSend(number, computed):
-                self._handoffs.advance(number, computed)
+                self.handoffs.advance(number, computed)
             case commands.CancelHandoff(number, reason):
-                self._handoffs.cancel(number, reason)
+                self.handoffs.cancel(number, reason)
 
-    def call(self, number: int, call: commands.Call, pin: Pin | None = None) -> Future[Any]:
-        """A `pin` adds the leader's check of what a send's blocks hold."""
+    def call(self, number: int, call: commands.Call) -> Future[Any]:
         match call:
             case commands.RunStep(rows, drafted):
                 return self.model_thread.submit(self.runner.step, rows, drafted)
-            case commands.StartSend():
-                return self._handoffs.send(number, call, pin)
+            case commands.ExpectSend(ticket):
+                return self.handoffs.expect(number, ticket)
             case commands.StartReceive():
-                return self._handoffs.receive(number, call)
+                return self.handoffs.receive(number, call)
             case commands.LoadFromStore():
                 return self.model_thread.submit(cast(RankStore, self.store).load, call)
             case commands.SaveToStore():

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from disagg.contract.slices import Slice
+from disagg.contract.slices import Slice, Ticket
 from disagg.engines.reference.worker import commands
 from disagg.errors import ContractError, HandoffError, Violation
 from disagg.transfer.agent import Agent
@@ -43,11 +43,27 @@ class RankHandoffs:
         self._handoffs: dict[int, Handoff] = {}
         self._pins: dict[int, _RecycleCheckingPin] = {}
 
-    def send(self, number: int, call: commands.StartSend, content_pin: Pin | None) -> Future[Receipt]:
-        pin = _RecycleCheckingPin(call.kv_slice, content_pin)
-        send = self._agent.send(call.ticket, call.kv_slice, computed=call.computed, pin=pin)
+    def expect(self, number: int, ticket: Ticket) -> Future[Receipt]:
+        return self._track(number, self._agent.expect(ticket))
+
+    def requested(self, number: int) -> Future[int | None]:
+        """As `Send.requested`."""
+        send = self._handoffs.get(number)
+        if isinstance(send, Send):
+            return send.requested
+        never = Future[int | None]()
+        never.set_result(None)
+        return never
+
+    def offer(self, command: commands.OfferSlice, content_pin: Pin | None) -> None:
+        number = command.call_number
+        expected = self._handoffs.get(number)
+        if expected is None:
+            return
+        pin = _RecycleCheckingPin(command.kv_slice, content_pin)
+        send = self._agent.send(expected.ticket, command.kv_slice, computed=command.computed, pin=pin)
         self._pins[number] = pin
-        return self._track(number, send)
+        send.add_done_callback(lambda _: self._pins.pop(number))
 
     def receive(self, number: int, call: commands.StartReceive) -> Future[Receipt]:
         receive = self._agent.receive(call.ticket, call.kv_slice, call.sources)
@@ -73,7 +89,6 @@ class RankHandoffs:
 
         def finish(done: Handoff) -> None:
             del self._handoffs[number]
-            self._pins.pop(number, None)
             try:
                 receipt = done.wait()
             except HandoffError as error:

@@ -48,21 +48,29 @@ class Ranks:
             self._stop_followers()
             raise
 
+    @property
+    def lost(self) -> DisaggError | None:
+        """What became of a rank that is gone, if one is."""
+        for follower in self._followers:
+            if follower.gone.done():
+                return follower.gone.result()
+        return None
+
     def recycle(self, group: str, blocks: list[int]) -> None:
         self.broadcast(commands.RecycleBlocks(group, blocks))
 
     def copy_state(self, group: str, source: int, target: int, position: int) -> None:
         self.broadcast(commands.CopyState(group, source, target, position))
 
-    def broadcast(self, command: commands.OneWayCommand) -> None:
+    def broadcast(self, command: commands.OneWayCommand, pin: Pin | None = None) -> None:
         for follower in self._followers:
             follower.apply(command)
-        self.own.apply(command)
+        self.own.apply(command, pin)
 
-    def call(self, call: commands.Call, pin: Pin | None = None) -> tuple[int, list[Future[Any]]]:
+    def call(self, call: commands.Call) -> tuple[int, list[Future[Any]]]:
         """The call's number, and each rank's result."""
         number = next(self._call_numbers)
-        own = self.own.call(number, call, pin)  # first, so that a call which it refuses outright reaches no other
+        own = self.own.call(number, call)  # first, so that a call which it refuses outright reaches no other
         if isinstance(call, commands.RunStep):
             own.add_done_callback(self._stop_followers_on_error)
         others = [follower.call(number, call) for follower in self._followers]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from disagg.engines.reference.api.tokens import Logprob
 from disagg.errors import DisaggError
 
 
@@ -11,7 +12,7 @@ from disagg.errors import DisaggError
 class SampledToken:
     token: int
     logprob: float  # the model's own, before temperature and top_p
-    top: list[tuple[int, float]]  # the likeliest tokens, with their logprobs
+    top: list[Logprob]  # of the likeliest tokens
     logits: torch.Tensor
 
 
@@ -19,24 +20,16 @@ class Sampler:
     """It has its own generator, so a seeded request's tokens do not depend on what it is batched with."""
 
     def __init__(
-        self,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        top_logprobs: int = 0,
-        generated: int = 0,
+        self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None, top_logprobs: int = 0
     ) -> None:
-        """With a `seed`, it goes on as if it had drawn the `generated` tokens of a resumed request itself."""
         self._temperature = temperature
         self._top_p = top_p
         self._top_logprobs = top_logprobs
         self._generator = torch.Generator()
         if seed is None:
             self._generator.seed()
-            self._draws_to_skip = 0
         else:
             self._generator.manual_seed(seed)
-            self._draws_to_skip = generated
 
     def choose(self, logits: torch.Tensor) -> SampledToken:
         logprobs = logits.log_softmax(-1)
@@ -44,7 +37,7 @@ class Sampler:
             raise DisaggError("the model's logits are not numbers, so no token can be chosen")
         token = int(logits.argmax()) if self._temperature == 0 else self._draw(logits)
         top_values, top_ids = logprobs.topk(min(self._top_logprobs, len(logprobs)))
-        top = list(zip(top_ids.tolist(), top_values.tolist(), strict=True))
+        top = list(map(Logprob, top_ids.tolist(), top_values.tolist()))
         return SampledToken(token, float(logprobs[token]), top, logits)
 
     def _draw(self, logits: torch.Tensor) -> int:
@@ -55,7 +48,4 @@ class Sampler:
             mass_before = ranked.cumsum(0)[:-1]  # for each token but the likeliest, which always stays
             dropped = ids[1:][mass_before >= self._top_p]
             weights[dropped] = 0
-        for _ in range(self._draws_to_skip):  # a draw uses the same random numbers whatever the weights
-            torch.multinomial(weights, 1, generator=self._generator)
-        self._draws_to_skip = 0
         return int(torch.multinomial(weights, 1, generator=self._generator))

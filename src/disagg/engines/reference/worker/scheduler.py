@@ -3,8 +3,13 @@
 Older requests come first throughout. A request is admitted with all the blocks its tokens need, or not at all. One
 that then needs a block of a full pool preempts the youngest running request, or waits if that is itself; a preempted
 request queues again and recomputes what is no longer cached. So the oldest always advances. Drafts never preempt.
+
+The queue may be thousands long, so nothing here walks it.
 """
 
+import bisect
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -30,6 +35,7 @@ class Request:
     remote: bool  # whether a handoff is to fill its blocks when it is admitted
     max_length: int  # of the prompt and the output together
     phase: Phase = Phase.QUEUED
+    arrival: int = 0  # its place among all that the scheduler has had
     preemptions: int = 0
     drafter: NgramDrafter | None = None
 
@@ -40,6 +46,7 @@ class Request:
 
 
 R = TypeVar("R", bound=Request)
+_ARRIVAL = operator.attrgetter("arrival")
 
 
 @dataclass(frozen=True)
@@ -53,52 +60,77 @@ class ScheduledStep(Generic[R]):
 
 class Scheduler(Generic[R]):
     def __init__(self, cache: PagedCache, config: DecodeConfig) -> None:
-        self.requests: list[R] = []  # oldest first
         self.preemptions = 0
+        # Every request is in one of these, each of which has its oldest first.
+        self._holding: list[R] = []  # those with blocks
+        self._queued_local: list[R] = []
+        self._queued_remote: list[R] = []
+        self._queued_local_tokens = 0
+        self._arrivals = itertools.count()
         self._cache = cache
         self._config = config
         self._step: ScheduledStep[R] | None = None  # the one in progress
         self._chunk_is_due = False
 
+    @property
+    def requests(self) -> list[R]:
+        """Oldest first. It is for audits, as it takes time that grows with the queue."""
+        return sorted([*self._holding, *self._queued_local, *self._queued_remote], key=_ARRIVAL)
+
+    @property
+    def request_count(self) -> int:
+        return len(self._holding) + len(self._queued_local) + len(self._queued_remote)
+
+    @property
+    def local_tokens(self) -> int:
+        """How many tokens this worker has yet to compute itself."""
+        return self._queued_local_tokens + sum(request.pending for request in self._in_phase(Phase.RUNNING))
+
+    @property
+    def awaiting(self) -> list[R]:
+        return self._in_phase(Phase.AWAITING)
+
+    def oldest_remote(self, count: int) -> list[R]:
+        """Of those whose handoff has yet to commit, whether or not it has begun."""
+        return [*self.awaiting, *self._queued_remote[:count]][:count]
+
     def add(self, request: R) -> None:
         if self._config.speculative:
             request.drafter = NgramDrafter(self._config.speculative.min_match)
-        self.requests.append(request)
+        request.arrival = next(self._arrivals)
+        self._enqueue(request)
 
     def admit(self) -> list[R]:
         """Give blocks to the queued requests that there is room for, and return them."""
-        queued = self._in_phase(Phase.QUEUED)
-        holding = len(self.requests) - len(queued)
-        awaiting = len(self._in_phase(Phase.AWAITING))
+        awaiting = len(self.awaiting)
         admitted = []
-        for request in queued:
-            if request.remote and awaiting >= self._config.max_awaiting:
-                continue
-            if holding >= self._config.max_requests or not self._reserve(request):
+        while len(self._holding) < self._config.max_requests:
+            request = self._next_in_line(awaiting)
+            if request is None or not self._reserve(request):
                 break
-            holding += 1
+            self._dequeue(request)
+            bisect.insort(self._holding, request, key=_ARRIVAL)
             if request.remote:
                 awaiting += 1
             request.phase = Phase.AWAITING if request.remote else Phase.RUNNING
             admitted.append(request)
         return admitted
 
-    def start(self, request: R, received: int) -> None:
-        """Its handoff is over, and has committed `received` tokens. If none, it queues to compute them itself."""
-        if received:
-            self._cache.commit(request.table, request.tokens, received)
-            request.phase = Phase.RUNNING
-        else:
-            self._cache.release(request.table)
-            request.phase = Phase.QUEUED
+    def start(self, request: R) -> None:
+        """Its handoff has committed all but its last token."""
+        self._cache.commit(request.table, request.tokens, len(request.tokens) - 1)
+        request.phase = Phase.RUNNING
         request.remote = False
 
     def remove(self, request: R) -> None:
         """Its handoff must be done. If a step is using its blocks, they are freed when that ends."""
         if request.phase is Phase.REMOVED:
             return
+        if request.phase is Phase.QUEUED:
+            self._dequeue(request)
+        else:
+            self._holding.remove(request)
         request.phase = Phase.REMOVED
-        self.requests.remove(request)
         if self._step is None or request not in self._step.requests:
             self._cache.release(request.table)
 
@@ -124,7 +156,30 @@ class Scheduler(Generic[R]):
                 self._cache.advance(request.table, request.tokens, request.table.computed + kept, drafted=step.drafted)
 
     def _in_phase(self, phase: Phase) -> list[R]:
-        return [request for request in self.requests if request.phase is phase]
+        """Of those that hold blocks."""
+        return [request for request in self._holding if request.phase is phase]
+
+    def _queue_of(self, request: R) -> list[R]:
+        return self._queued_remote if request.remote else self._queued_local
+
+    def _enqueue(self, request: R) -> None:
+        request.phase = Phase.QUEUED
+        bisect.insort(self._queue_of(request), request, key=_ARRIVAL)
+        if not request.remote:
+            self._queued_local_tokens += len(request.tokens)
+
+    def _dequeue(self, request: R) -> None:
+        queue = self._queue_of(request)
+        del queue[bisect.bisect_left(queue, request.arrival, key=_ARRIVAL)]
+        if not request.remote:
+            self._queued_local_tokens -= len(request.tokens)
+
+    def _next_in_line(self, awaiting: int) -> R | None:
+        """Requests that wait only because too many await prefill do not hold up the others."""
+        candidates = self._queued_local[:1]
+        if awaiting < self._config.max_awaiting:
+            candidates += self._queued_remote[:1]
+        return min(candidates, key=_ARRIVAL, default=None)
 
     def _reserve(self, request: R) -> bool:
         """Blocks for all its tokens and, if a handoff is to fill them, for its first drafts."""
@@ -183,6 +238,7 @@ class Scheduler(Generic[R]):
 
     def _preempt(self, request: R) -> None:
         self._cache.release(request.table)
-        request.phase = Phase.QUEUED
+        self._holding.remove(request)
+        self._enqueue(request)
         request.preemptions += 1
         self.preemptions += 1
