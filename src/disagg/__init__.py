@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from disagg.transfer.agent import Agent
     from disagg.transfer.control import Control, CoordinatorControl
     from disagg.transfer.handoff import Receipt
+    from disagg.transfer.leases import Leases
     from disagg.transfer.pool import Pool, allocate
+    from disagg.transfer.ranks import RankOutcomes
     from disagg.transfer.receive import Receive
     from disagg.transfer.send import Pin, Send
 
@@ -42,9 +44,11 @@ __all__ = [
     "HandoffError",
     "HandoffTimeoutError",
     "Layout",
+    "Leases",
     "PeerLostError",
     "Pin",
     "Pool",
+    "RankOutcomes",
     "Receipt",
     "Receive",
     "ResourceExhaustedError",
@@ -67,7 +71,9 @@ _HOMES = (
     "transfer.control",
     "transfer.pool",
     "transfer.handoff",
+    "transfer.ranks",
     "transfer.agent",
+    "transfer.leases",
 )
 
 

@@ -6,6 +6,7 @@ NaN, and blocks are zeroed only where vLLM's scheduler asks for it.
 """
 
 import copy
+import operator
 import time
 import types
 import zlib
@@ -25,6 +26,11 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
+
+from disagg.engines.vllm.figures import LoadFigures
+from disagg.errors import DisaggError
+from disagg.net import wire
+from disagg.v1.worker_pb2 import Outcome
 
 HEADS, DIM, WINDOW = 2, 16, 40
 CONV_COLUMNS = 3
@@ -65,15 +71,27 @@ def _describe(kind, config):
 
 
 def _values(tokens, salt, layer, heads, width):
-    """[head, width], for the last of `tokens`."""
-    seed = zlib.crc32(repr((list(tokens), salt, layer)).encode()) % 2**12
-    return seed * 2.0**10 + torch.tensor(list(heads))[:, None] * 64 + torch.arange(width)
+    """[count, head, width]: what stands for the first `count` of `tokens`, from none to all."""
+    seeds = [zlib.crc32(repr((salt, layer)).encode())]
+    for token in tokens:
+        seeds.append(zlib.crc32(b"%d," % token, seeds[-1]))
+    seeds = torch.tensor(seeds)[:, None, None] % 2**12
+    return seeds * 2.0**10 + torch.tensor(list(heads))[:, None] * 64 + torch.arange(width)
+
+
+def _tokens_of(request, count):
+    """With async scheduling, the scheduler has yet to hear of the last few that were sampled."""
+    tokens = list(request.all_token_ids)
+    while len(tokens) < count:
+        tokens.append(sum(tokens) % 200)
+    return tokens
 
 
 class Executor:
     def __init__(self, config):
         self.config, self.ranks = config, config.parallel_config.tensor_parallel_size
         self.computed = []  # (request, how many tokens), for each pass
+        self.pause = 0
 
     def __getattr__(self, name):  # warming up and the like
         return {"supported_tasks": ("generate",), "is_sleeping": False, "max_concurrent_batches": 1}.get(
@@ -129,13 +147,15 @@ class Executor:
             self._zero(block)
         for order in getattr(step, "kv_cache_block_copies", None) or ():
             self._copy(order.src_block_id, order.dst_block_id)
+        if step.num_scheduled_tokens:
+            time.sleep(self.pause)
         for name, count in step.num_scheduled_tokens.items():
             request, tables = scheduler.requests[name], scheduler.kv_cache_manager.get_block_ids(name)
             stop = request.num_computed_tokens
             for rank in range(self.ranks):
                 self._forward(rank, request, tables, stop - count, stop)
             self.computed.append((name, count))
-            sampled[name] = [sum(request.all_token_ids) % 200] * (stop == request.num_tokens)
+            sampled[name] = _tokens_of(request, stop + 1)[stop:] if stop >= request.num_tokens else []
         outputs = []
         for connector in self.connectors:
             connector.bind_connector_metadata(copy.deepcopy(step.kv_connector_metadata))
@@ -167,7 +187,7 @@ class Executor:
                 blocks[destination] = blocks[source].clone()
 
     def _forward(self, rank, request, tables, start, stop):
-        tokens, salt = list(request.all_token_ids), request.cache_salt
+        tokens, salt = _tokens_of(request, stop)[:stop], request.cache_salt
 
         def own(heads):
             return range(
@@ -176,9 +196,9 @@ class Executor:
 
         def state_after(count, layer):
             conv = torch.cat(
-                [_values(tokens[:count], salt, (layer, i), own(n), 6).view(-1, 3) for i, n in enumerate(SECTIONS)]
+                [_values(tokens, salt, (layer, i), own(n), 6)[count].view(-1, 3) for i, n in enumerate(SECTIONS)]
             )
-            return conv.T.flatten(), _values(tokens[:count], salt, layer, own(4), 4).flatten()
+            return conv.T.flatten(), _values(tokens, salt, layer, own(4), 4)[count].flatten()
 
         for group, table in zip(self.groups, tables, strict=True):
             for name in group.layer_names:
@@ -197,18 +217,16 @@ class Executor:
                         assert not start or torch.equal(part, before), f"{name} has the wrong state at token {start}"
                         part[:] = after
                     continue
-                for token in range(max(0, start + 1 - WINDOW) if kind == "window" else 0, stop):
-                    block, offset = divmod(table[token // size] * size + token % size, page.shape[2])
-                    values = _values(tokens[: token + 1], salt, layer, own(HEADS), 2 * DIM)
-                    assert token >= start or torch.equal(page[block, :, offset], values), (
-                        f"{name}: token {token} is wrong"
-                    )
-                    if token >= start:
-                        page[block, :, offset] = values
+                first = max(0, start + 1 - WINDOW) if kind == "window" else 0
+                positions = torch.arange(-(-stop // size) * size)
+                places = torch.tensor(table)[positions // size] * size + positions % size
+                blocks, offsets = places // page.shape[2], places % page.shape[2]
+                values = _values(tokens, salt, layer, own(HEADS), 2 * DIM)[1:]
+                held = page[blocks[first:start], :, offsets[first:start]]
+                assert torch.equal(held, values[first:start]), f"{name}: a token before {start} is wrong"
+                page[blocks[start:stop], :, offsets[start:stop]] = values[start:]
                 if self.zeroes:  # a kernel reads whole blocks, and a mask does not hide a NaN
-                    for token in range(stop, -(-stop // size) * size):
-                        block, offset = divmod(table[token // size] * size + token % size, page.shape[2])
-                        assert not page[block, :, offset].any(), f"{name}: the place of token {token} is stale"
+                    assert not page[blocks[stop:], :, offsets[stop:]].any(), f"{name}: a place past {stop} is stale"
 
 
 class Server:
@@ -216,7 +234,6 @@ class Server:
         caches_state = cache.pop("caches_state", False)
         self._overlaps = cache.pop("overlaps", False)  # as vLLM's async scheduling does, which is its default
         self._in_flight = []
-        self._pause = 0
         transfer = configs.KVTransferConfig(
             kv_connector="DisaggConnector",
             kv_connector_module_path="disagg.connectors.vllm",
@@ -260,18 +277,56 @@ class Server:
         vars(config).update(defaults | cache)
         self.core = EngineCore(config, Executor, False)
         self.scheduler, self.executor, self.outputs = self.core.scheduler, self.core.model_executor, {}
+        connector = self.scheduler.connector
+        self.connector = getattr(connector, "_connectors", [connector])[0]
+        self.side = self.connector._scheduler
+        self.published = []  # to gateways
+        self.side.reporter.publish = lambda gateway, outcome: self.published.append(outcome)
+        self.loads = []  # an outcome for each, in either order
+        self._conclude = self.side.loads._conclude
+        self.side.loads._conclude = self._record_load
+        self.steps = 0
 
-    def add(self, name, prompt, max_tokens, params, salt=None):
-        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params})
+    def _record_load(self, load, result):
+        if isinstance(result, DisaggError):
+            self.loads.append(Outcome(failure=wire.encode_failure(result)))
+        elif load.source is not None:
+            self.loads.append(Outcome(report=result))
+        self._conclude(load, result)
+
+    def add(self, name, prompt, max_tokens, params, salt=None, options=None):
+        """`options` are those of vLLM's Request, and under "sampling" those of its SamplingParams."""
+        options = dict(options or {})
+        sampling = SamplingParams(
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            extra_args={"kv_transfer_params": params},
+            **options.pop("sampling", {}),
+        )
         hasher = self.core.request_block_hasher
-        self.scheduler.add_request(Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher))
+        request = Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher, **options)
+        self.scheduler.add_request(request)
 
-    def add_all(self, requests):
+    def add_all(self, requests, params=None):
         for name, prompt in requests:
-            self.add(name, prompt, 1, {"do_remote_decode": True})
+            self.add(name, prompt, 1, params or {"do_remote_decode": True})
+
+    def abort(self, *names):
+        self.scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
+
+    def get(self, path):
+        """An attribute, for a caller in another process."""
+        return operator.attrgetter(path)(self)
+
+    def figures(self):
+        return LoadFigures(self.side, self.scheduler.kv_cache_manager.block_pool).read()
+
+    def limit_step(self, tokens):
+        self.scheduler.max_num_scheduled_tokens = tokens
 
     def slow_down(self, seconds):
-        self._pause = seconds
+        """Each forward pass takes this long."""
+        self.executor.pause = seconds
 
     def turn_away(self, name, params):
         """As vLLM's front end reports a request that it has refused."""
@@ -299,7 +354,7 @@ class Server:
 
     def step(self):
         if self.scheduler.has_requests():
-            time.sleep(self._pause)
+            self.steps += 1
             step = self.scheduler.schedule()
             self._in_flight.append((step, self.executor.run(self.scheduler, step)))
             if self._overlaps and len(self._in_flight) < 2:
@@ -321,11 +376,19 @@ class Server:
             connector.shutdown()
 
 
-def serve(pipe, *arguments, **options):
-    """A server in a process of its own, which steps between calls."""
-    server = Server(*arguments, **options)
+def serve(pipe):
+    """Runs one server after another in a process of its own, and steps it between calls."""
+    server = None
     while True:
-        if pipe.poll(0.002):
+        if pipe.poll(0.002 if server else None):
             method, *values = pipe.recv()
-            pipe.send(getattr(server, method)(*values))
-        server.step()
+            if method == "start":
+                model, options = values
+                server = Server(model, "kv_producer", **options)
+                pipe.send(None)
+            else:
+                pipe.send(getattr(server, method)(*values))
+            if method == "close":
+                server = None
+        if server:
+            server.step()

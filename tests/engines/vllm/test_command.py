@@ -12,7 +12,7 @@ from disagg.engines.vllm.command import check_installed, command_for
 from disagg.errors import SettingError
 
 VLLM = {"engine": "vllm", "devices": "cuda:0"}
-ALWAYS = {"--host", "--port", "--served-model-name", "--kv-transfer-config"}
+ALWAYS = {"--host", "--port", "--served-model-name", "--enable-prompt-tokens-details", "--kv-transfer-config"}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support.commands import started
 from support.local import free_address
 from support.oracle import prompt_of
 from support.vllm_core import Server
-from support.vllm_pair import HYBRID
+from support.vllm_pair import HYBRID, make_pairs
 from support.waiting import eventually
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import RequestStatus
@@ -18,6 +18,8 @@ from disagg.config.schema import Config
 from disagg.connectors.vllm import DisaggConnector
 from disagg.engines.vllm.protocol import check_version
 from disagg.net.status import fetch_status
+
+pair = pytest.fixture(make_pairs)
 
 
 @pytest.mark.parametrize(

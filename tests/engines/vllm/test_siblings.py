@@ -1,25 +1,15 @@
 """One HTTP call with `n` above 1 or several prompts, behind a proxy that gets back one `kv_transfer_params`."""
 
 import random
-import secrets
 
 import pytest
 from support.oracle import prompt_of
-from support.vllm_pair import HYBRID
+from support.vllm_pair import HYBRID, make_pairs, requests_of
 from support.waiting import eventually
 from vllm.v1.request import RequestStatus
 
+pair = pytest.fixture(make_pairs)
 LONG_LEASE = {"kv_lease_duration": 600}  # so that no block is freed by its lapsing
-
-
-def requests_of(call, prompts, n):
-    """Each request's id and prompt, as vLLM's front end makes them."""
-    requests = []
-    for index, prompt in enumerate(prompts):
-        parent = f"cmpl-{call}-{index}-{secrets.token_hex(4)}"
-        names = [parent] if n == 1 else [f"{choice}_{parent}" for choice in range(n)]
-        requests += [(name, prompt) for name in names]
-    return requests
 
 
 def prefill(both, call, prompts, n):

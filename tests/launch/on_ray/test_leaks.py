@@ -21,7 +21,7 @@ from support.waiting import eventually
 from disagg import SecurityConfig
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config
-from disagg.engines.vllm.protocol import api_key
+from disagg.engines.interface import api_key
 from disagg.launch.cluster import Cluster
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]

@@ -3,12 +3,15 @@
 import importlib.metadata
 import json
 import os
+import ssl
 import sys
+from pathlib import Path
 
-from disagg.config.schema import LONGEST_MATCH, Config, PoolConfig, Role
+from disagg.config.schema import LONGEST_MATCH, Config, PoolConfig, Role, TlsConfig
 from disagg.config.values import gpu_index, host_of, join_address
 from disagg.engines.checkpoint import Checkpoint
-from disagg.engines.vllm.protocol import EVENTS_SECRET, Settings, api_key, check_version, connector_config
+from disagg.engines.interface import api_key
+from disagg.engines.vllm.protocol import EVENTS_SECRET, Settings, check_version, connector_config
 from disagg.errors import ConfigError, SettingError
 from disagg.index.sockets import Endpoints
 from disagg.net.addresses import reachable
@@ -37,12 +40,20 @@ def check_installed(pool: PoolConfig, role: Role) -> None:
 
 
 def command_for(
-    config: Config, role: Role, name: str | None, port: int, events: tuple[str, Endpoints] | None = None
+    config: Config,
+    role: Role,
+    name: str | None,
+    port: int,
+    events: tuple[str, Endpoints] | None = None,
+    address: str | None = None,
 ) -> tuple[list[str], dict[str, str]]:
-    """The arguments of `vllm`, and what to add to its environment. `events` are where it publishes, and their relay."""
+    """The arguments of `vllm`, and what to add to its environment.
+
+    `port` is for HTTP. `events` are where it publishes, and their relay. `address` is for gRPC, if not the pool's.
+    """
     pool = config.pool(role)
     inlet, relay = events or (None, None)
-    settings = _connector_settings(config, role, name, port, relay)
+    settings = _connector_settings(config, role, name, port, address or pool.address, relay)
     checkpoint = Checkpoint(config.model, weights=True, load_format=pool.load_format)
     arguments = [
         "serve",
@@ -50,19 +61,24 @@ def command_for(
         f"--host={host_of(pool.address)}",
         f"--port={port}",
         f"--served-model-name={config.model.name}",
+        "--enable-prompt-tokens-details",
         f"--kv-transfer-config={json.dumps(connector_config(role, config.transfer.on_failure, settings))}",
         *_chosen_arguments(config, role),
     ]
     if inlet and pool.prefix_cache:
         publishing = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": inlet}
         arguments.append(f"--kv-events-config={json.dumps(publishing)}")
+    if config.security.tls:
+        arguments += _tls_arguments(config.security.tls)
     arguments += pool.vllm_args
     if config.security.secret:
         arguments.append("--middleware=disagg.engines.vllm.guard.EveryRoute")
     return arguments, _environment(config, role, relay)
 
 
-def _connector_settings(config: Config, role: Role, name: str | None, port: int, relay: Endpoints | None) -> Settings:
+def _connector_settings(
+    config: Config, role: Role, name: str | None, port: int, address: str, relay: Endpoints | None
+) -> Settings:
     pool = config.pool(role)
     _, nics = pool.share()
     http_address = join_address(host_of(pool.address), port)
@@ -70,16 +86,26 @@ def _connector_settings(config: Config, role: Role, name: str | None, port: int,
         kv_lease_duration=config.transfer.queue_timeout,
         coordinator=config.coordinator.address,
         http_address=reachable(http_address, pool.advertise and host_of(pool.advertise)),
+        https=config.security.tls is not None,
         id=name,
-        address=pool.address,
+        address=address,
         advertise=pool.advertise,
         nics=nics,
         transfer=config.transfer,
         security=config.security.model_copy(update={"token": None}),  # anyone can read a command line
         weights=config.model.weights,
         max_queued=pool.max_queued,
+        max_awaiting=config.decode.max_awaiting,
         events=(relay.events, str(relay.replay), str(relay.recover)) if relay else None,
     )
+
+
+def _tls_arguments(tls: TlsConfig) -> list[str]:
+    arguments = [f"--ssl-certfile={Path(tls.certificate).expanduser()}", f"--ssl-keyfile={Path(tls.key).expanduser()}"]
+    if tls.mutual:
+        arguments.append(f"--ssl-ca-certs={Path(tls.authority or tls.certificate).expanduser()}")
+        arguments.append(f"--ssl-cert-reqs={ssl.CERT_REQUIRED.value}")
+    return arguments
 
 
 def _chosen_arguments(config: Config, role: Role) -> list[str]:

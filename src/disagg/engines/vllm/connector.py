@@ -10,11 +10,13 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from disagg.config.schema import Role
+from disagg.engines.vllm.adapters import follow_adapter_loads
 from disagg.engines.vllm.groups import read_groups
-from disagg.engines.vllm.messages import Orders, Outcomes, RankHandshake
+from disagg.engines.vllm.member import ClusterMember
+from disagg.engines.vllm.messages import Orders, RankHandshake, RankNews
+from disagg.engines.vllm.metrics import HandoffMetrics, HandoffStats
 from disagg.engines.vllm.pool import make_mappable, make_pool
 from disagg.engines.vllm.protocol import Settings
-from disagg.engines.vllm.registration import Registration
 from disagg.engines.vllm.scheduler_side import SchedulerSide
 from disagg.engines.vllm.sends import shares_a_port
 from disagg.engines.vllm.worker_side import WorkerSide
@@ -37,7 +39,7 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         if role == base.KVConnectorRole.SCHEDULER:  # which reads the policy next; loads.py says why
             self._kv_transfer_config.kv_load_failure_policy = "fail"
         self._worker: WorkerSide | None = None
-        self._registration: Registration | None = None
+        self._member: ClusterMember | None = None
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -49,10 +51,10 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         return False
 
     def shutdown(self) -> None:
-        for part in (self._registration, self._worker):
+        for part in (self._member, self._worker):
             if part is not None:
                 part.close()
-        self._registration = None
+        self._member = None
         self._worker = None
 
     # In the scheduler.
@@ -62,11 +64,9 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._scheduler = SchedulerSide(
             self._vllm_config, manager, self._groups, metadata, self._settings, self._recomputes
         )
-        if self._settings.http_address and self._registration is None:
+        if self._settings.http_address and self._member is None:
             role = _role_of(self._vllm_config, self._settings)
-            self._registration = Registration(
-                self._vllm_config, self._scheduler, self._settings, role, manager.block_pool
-            )
+            self._member = ClusterMember(self._vllm_config, self._scheduler, self._settings, role, manager.block_pool)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -79,9 +79,11 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         return tuple(range(len(self._groups)))
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.loads.allocated(request, blocks, num_external_tokens)
+        self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        if self._member:
+            self._member.note_step()
         return self._scheduler.take_orders(idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -97,6 +99,24 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         holds_blocks, offer = self._scheduler.finish(request, block_ids)
         return holds_blocks, offer.model_dump() if offer else None
 
+    def get_kv_connector_stats(self) -> HandoffStats | None:
+        """vLLM asks the ranks too, but only the scheduler knows how a handoff ended on all of them."""
+        if self.role != base.KVConnectorRole.SCHEDULER:
+            return None
+        return self._scheduler.records.take_stats()
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> HandoffStats:
+        return HandoffStats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
+    ) -> HandoffMetrics:
+        return HandoffMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
     # In each rank.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
@@ -104,6 +124,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         _check_outer_policy(self._kv_transfer_config)
         if self._kv_transfer_config.is_kv_producer and self._settings.transfer.map_pools:
             make_mappable(kv_caches)
+        if self._vllm_config.lora_config:
+            follow_adapter_loads()
         rank = parallel_state.get_tensor_model_parallel_rank()
         pool = make_pool(self._vllm_config, self._groups, kv_caches, rank, self._settings.weights)
         pages = {group.name: [kv_caches[layer] for layer in group.layers] for group in self._groups}
@@ -114,7 +136,7 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         if self._worker:
-            self._worker.revoke(kv_connector_metadata.sending)
+            self._worker.prepare(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
@@ -123,8 +145,8 @@ class DisaggConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker.results(finished_req_ids) if self._worker else base.KVConnectorTransferResults()
 
-    def build_connector_worker_meta(self) -> Outcomes | None:
-        return self._worker.take_outcomes() if self._worker else None
+    def build_connector_worker_meta(self) -> RankNews | None:
+        return self._worker.take_news() if self._worker else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Loads are whole and asynchronous, and their requests do not run meanwhile."""
@@ -162,6 +184,8 @@ def _check_features(vllm_config: Any, settings: Settings) -> None:
             raise ConfigError(f"disagg's connector does not support {feature}.")
     if settings.http_address:
         _role_of(vllm_config, settings)
+    if settings.https and not settings.security.tls:
+        raise ConfigError("kv_connector_extra_config: `https` needs `security.tls`, by which the gateway trusts it.")
 
 
 def _check_outer_policy(own: Any) -> None:

@@ -9,4 +9,4 @@ from disagg.net.web import KeyGuard
 
 class EveryRoute(KeyGuard):
     def __init__(self, app: ASGIApp) -> None:
-        super().__init__(app, os.environ["VLLM_API_KEY"])
+        super().__init__(app, os.environ["VLLM_API_KEY"], open_paths=("/health", "/metrics"))

@@ -8,6 +8,7 @@ from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import ConfigError, SettingError
 
 _AS_IN_TRANSFORMERS = ("llama",)  # model types whose cached values have been compared with the reference engine's
+_MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 
 
 def find_checkpoint(vllm_config: Any, *, weights: bool) -> Checkpoint:
@@ -45,4 +46,12 @@ def _engine_settings(vllm_config: Any) -> dict[str, str]:
         settings["hf_overrides"] = json.dumps(model.hf_overrides, sort_keys=True, default=repr)
     if vllm_config.cache_config.cache_dtype != "auto":
         settings["kv_cache_dtype"] = vllm_config.cache_config.cache_dtype
-    return settings
+    return settings | _media_settings(vllm_config)
+
+
+def _media_settings(vllm_config: Any) -> dict[str, str]:
+    """A server's own ways with images and the like, which vLLM's hash of an item may leave out."""
+    media = vllm_config.model_config.multimodal_config
+    values = {name: getattr(media, name, None) for name in _MEDIA_SETTINGS}
+    values["enable_tower_connector_lora"] = getattr(vllm_config.lora_config, "enable_tower_connector_lora", None)
+    return {name: json.dumps(value, sort_keys=True, default=repr) for name, value in values.items() if value}

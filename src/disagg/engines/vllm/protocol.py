@@ -1,14 +1,15 @@
-"""What the vLLM connector, the gateway and the launcher agree on. It does not import vLLM."""
+"""What the vLLM connector, the launcher and a proxy agree on. It does not import vLLM."""
 
 import hmac
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from disagg.config.schema import Role, Section, SecurityConfig, TransferConfig
+from disagg.config.schema import DecodeConfig, Role, Section, SecurityConfig, TransferConfig
 from disagg.config.values import Address, Advertised, Duration, OneOrMore
 from disagg.contract.slices import Ticket
-from disagg.errors import ConfigError
+from disagg.errors import ConfigError, RequestError
 
 VERSIONS = ("0.32", "0.35")
 EVENTS_SECRET = "DISAGG_EVENTS_SECRET"  # in a server's environment, if the relay of its KV events is guarded
@@ -20,17 +21,13 @@ def check_version(version: str) -> None:
         raise ConfigError(f"disagg's connector does not know vLLM {version}. Install {' or '.join(VERSIONS)}.")
 
 
-def api_key(security: SecurityConfig) -> str | None:
-    """For a vLLM server's HTTP API. That is not encrypted, so this must not give the token away."""
-    return security.derive("vllm")
-
-
 class Settings(Section):
     """`kv_connector_extra_config`. docs/vllm.md explains each."""
 
     kv_lease_duration: Duration = 30.0
     coordinator: Address | None = None
     http_address: Address | None = None
+    https: bool = False
     id: str | None = None
     role: Role | None = None
     address: Address = "127.0.0.1:0"
@@ -42,6 +39,14 @@ class Settings(Section):
     events: tuple[str, str, str] | None = None  # endpoints for its KV events, their replay and /kv_recover
     capacity: Annotated[int, Field(ge=0, lt=2**31)] = 0
     max_queued: Annotated[int, Field(ge=0, le=2**24)] | None = None
+    max_awaiting: Annotated[int, Field(ge=1)] = DecodeConfig.model_fields["max_awaiting"].default
+
+    @property
+    def lease(self) -> float:
+        """Seconds for which one side waits for the other. A server that a gateway routes to has a queue to wait in."""
+        if "kv_lease_duration" not in self.model_fields_set and self.http_address:
+            return self.transfer.queue_timeout
+        return self.kv_lease_duration
 
 
 class Offer(BaseModel):
@@ -58,15 +63,23 @@ class Offer(BaseModel):
     remote_later_prompts: bool = False  # whether it holds the call's other prompts too
     remote_signature: Annotated[str, Field(max_length=64)] = ""
 
+    @classmethod
+    def read(cls, params: Mapping[str, Any], security: SecurityConfig) -> Self:
+        try:
+            offer = cls.model_validate({**params, "do_remote_prefill": True, "do_remote_decode": False})
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = "".join(map(str, first["loc"][:1]))
+            raise RequestError(f"kv_transfer_params are not from disagg: {field}: {first['msg']}") from None
+        expected = offer.signed(security).remote_signature
+        if security.secret and not hmac.compare_digest(offer.remote_signature.encode(), expected.encode()):
+            raise RequestError("kv_transfer_params are not signed")
+        return offer
+
     def signed(self, security: SecurityConfig) -> Self:
         """Decode shows the token to the sources, so it must dial only those that a holder of the token has named."""
         signature = security.derive(f"offer {self.remote_request_id!r} {self.remote_sources}")
         return self.model_copy(update={"remote_signature": signature or ""})
-
-    def is_genuine(self, security: SecurityConfig) -> bool:
-        return not security.secret or hmac.compare_digest(
-            self.remote_signature.encode(), self.signed(security).remote_signature.encode()
-        )
 
     @property
     def ticket(self) -> Ticket:

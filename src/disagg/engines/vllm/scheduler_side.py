@@ -5,18 +5,21 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from disagg.engines.interface import Assignment
+from disagg.engines.vllm.assigned import AssignedChoices
 from disagg.engines.vllm.groups import CacheGroup
 from disagg.engines.vllm.loads import Loads
-from disagg.engines.vllm.messages import Orders, Outcomes, RankHandshake
+from disagg.engines.vllm.messages import Orders, RankHandshake, RankNews
 from disagg.engines.vllm.protocol import Offer, Settings
-from disagg.engines.vllm.reports import Reports
+from disagg.engines.vllm.records import HandoffRecords
 from disagg.engines.vllm.sends import Sends
 from disagg.engines.vllm.tables import TableReader, Tables
-from disagg.v1.coordinator_pb2 import Progress
+from disagg.errors import RequestError
+from disagg.transfer.reports import Reporter
 
 
 class SchedulerSide:
-    """Other threads read its attributes, and call its first two methods."""
+    """Other threads read its attributes."""
 
     def __init__(
         self,
@@ -30,39 +33,50 @@ class SchedulerSide:
         self.layout = handshakes[0].layout
         self.addresses = [handshakes[rank].address for rank in sorted(handshakes)]
         self.live: dict[str, Any] = {}  # vLLM's unfinished requests
-        self.reports = Reports()
+        self.records = HandoffRecords()
+        self.reporter = Reporter()
         reader = TableReader(self.layout, groups, manager.block_pool.num_gpu_blocks)
-        self.sends = Sends(vllm_config, manager, groups, reader, self.addresses, settings, self.reports)
-        self.loads = Loads(vllm_config, manager, reader, settings, self.reports, recomputes)
+        self.sends = Sends(vllm_config, manager, groups, reader, self.addresses, settings, self.records)
+        self.loads = Loads(
+            manager,
+            reader,
+            self.records,
+            ranks=len(self.addresses),
+            max_awaiting=settings.max_awaiting,
+            recomputes=recomputes,
+        )
+        self._choices = AssignedChoices(self.reporter)
+        self._security = settings.security
         self._is_producer = vllm_config.kv_transfer_config.is_kv_producer
-
-    def queued_tokens(self) -> int:
-        requests = list(self.live.values())
-        return sum(max(0, request.num_prompt_tokens - request.num_computed_tokens) for request in requests)
-
-    def handoffs(self) -> list[tuple[Progress, int]]:
-        """Each handoff under way, and how many blocks it holds."""
-        handoffs = []
-        for held in list(self.sends.held.values()):
-            cut = held.ticket.cut
-            progress = Progress(handoff_id=held.ticket.handoff_id, cut=cut, computed=cut, stage="transfer")
-            handoffs.append((progress, held.blocks))
-        for load in list(self.loads.moving.values()):
-            progress = Progress(handoff_id=load.handoff_id, cut=load.cut, computed=load.cut)
-            handoffs.append((progress, load.blocks))
-        return handoffs
+        self._is_consumer = vllm_config.kv_transfer_config.is_kv_consumer
 
     def add(self, request: Any) -> None:
         self.live[request.request_id] = request
-        params = request.kv_transfer_params or {}
-        if params.get("do_remote_prefill"):
-            self.loads.add(request)
-        elif params.get("do_remote_decode") and self._is_producer:
-            self.sends.add(request)
+        if not isinstance(request.kv_transfer_params, dict):
+            request.kv_transfer_params = None  # `vllm_xargs` can make it anything, which would crash vLLM's scheduler
+            return
+        params = request.kv_transfer_params
+        try:
+            assignment = Assignment.read(params, self._security)
+        except RequestError as error:
+            self.loads.add_refused(request, error.with_traceback(None), obeys_policy=False)
+            return
+        is_for_prefill = bool(params.get("do_remote_decode")) and self._is_producer
+        if assignment is not None:
+            self._add_assigned(request, assignment, is_for_prefill)
+        elif params.get("do_remote_prefill"):
+            self._add_offered(request, params)
+        elif is_for_prefill:
+            self.sends.add_for_offer(request)
 
     def lacking(self, request: Any, cached: int) -> int | None:
-        self.sends.note_cached(request, cached)
+        if self.sends.must_wait(request):
+            return None
         return self.loads.lacking(request, cached)
+
+    def allocated(self, request: Any, blocks: Any, lacking: int) -> None:
+        self.sends.allocated(request)
+        self.loads.allocated(request, blocks, lacking)
 
     def finish(self, request: Any, tables: Tables) -> tuple[bool, Offer | None]:
         self.live.pop(request.request_id, None)
@@ -70,13 +84,47 @@ class SchedulerSide:
         return self.sends.finish(request, tables)
 
     def take_orders(self, *, idle: bool) -> Orders:
+        sends = self.sends
         if idle and self.live and not any(request.status == RequestStatus.RUNNING for request in self.live.values()):
-            self.sends.make_room()
-        return Orders(self.sends.take_orders(), self.loads.take_orders(), idle)
+            sends.make_room()
+        has_handoffs = bool(sends.unfinished or sends.unwanted or sends.held or self.loads.moving)
+        return Orders(sends.take_orders(), self.loads.take_orders(), is_waiting=idle and has_handoffs)
 
-    def hear(self, outcomes: Outcomes) -> None:
-        for request_id, results in outcomes.results.items():
+    def hear(self, news: RankNews) -> None:
+        for request_id, error in news.ended_early.items():
+            self.sends.hear_ended_early(request_id, error)
+        for request_id, seconds_ago in news.asked.items():
+            self.sends.hear_asked(request_id, seconds_ago)
+        for request_id, results in news.results.items():
             if request_id in self.sends.held:
                 self.sends.hear(request_id, results)
             else:
                 self.loads.hear(request_id, results)
+
+    def _add_assigned(self, request: Any, assignment: Assignment, is_for_prefill: bool) -> None:
+        if request.abort_immediately:  # vLLM has refused the call, so the gateway will close prefill's
+            return
+        assigned = self._choices.claim(assignment, request.request_id)
+        if assigned is None:
+            return
+        if is_for_prefill:
+            self.sends.add_assigned(request, assigned)
+        elif assignment.sources and not self._is_consumer:
+            assigned.publish(_not_a_consumer())
+            self.loads.add_refused(request, _not_a_consumer(), obeys_policy=False)
+        else:
+            self.loads.add_assigned(request, assigned)
+
+    def _add_offered(self, request: Any, params: Mapping[str, Any]) -> None:
+        try:
+            if not self._is_consumer:
+                raise _not_a_consumer()
+            offer = Offer.read(params, self._security)
+        except RequestError as error:
+            self.loads.add_refused(request, error.with_traceback(None), obeys_policy=True)
+            return
+        self.loads.add_offered(request, offer)
+
+
+def _not_a_consumer() -> RequestError:
+    return RequestError("this server's kv_role is kv_producer, so it does not load")

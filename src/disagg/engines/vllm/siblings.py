@@ -1,6 +1,6 @@
 """The requests that vLLM makes of one HTTP call: one for each choice of each prompt.
 
-The call's reply has room for one `kv_transfer_params`, its first prompt's, and a proxy gives that to every request on
+Behind a proxy, the call's reply has room for one `kv_transfer_params`, its first prompt's, which every request gets on
 decode. So the siblings' handoff ids all follow from one, and each side reads a request's place from vLLM's id for it.
 A place that is misread leads to another prompt's handoff, which the contract refuses.
 """
@@ -8,11 +8,12 @@ A place that is misread leads to another prompt's handoff, which the contract re
 import re
 import secrets
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 REMEMBERED_IDS = 32768
-_CHOICE = re.compile(r"(?:(?P<choice>\d{1,7})_)?(?P<parent>.*)", re.ASCII | re.DOTALL)
+_CHOICE = re.compile(r"(?P<choice>\d{1,7})_(?P<parent>.*)", re.ASCII | re.DOTALL)
 _PROMPT = re.compile(r"(?P<call>cmpl-.*)-(?P<prompt>\d{1,7})(?:-[0-9a-f]{8})?", re.ASCII | re.DOTALL)
 
 
@@ -28,17 +29,25 @@ class Place:
 
     @classmethod
     def of(cls, request_id: str) -> Self:
-        """A child of `n` is named CHOICE_PARENT, and a prompt of /v1/completions cmpl-CALL-PROMPT-RANDOM."""
-        child = _CHOICE.fullmatch(request_id)
-        assert child is not None  # the pattern takes any text
-        completion = _PROMPT.fullmatch(child["parent"])
-        return cls(
-            call=completion["call"] if completion else child["parent"],
-            parent=child["parent"],
-            prompt=int(completion["prompt"]) if completion else 0,
-            choice=int(child["choice"] or 0),
-            has_other_choices=child["choice"] is not None,
-        )
+        choice, parent = read_choice(request_id)
+        prompt, call = read_prompt(parent)
+        return cls(call, parent, prompt, choice, has_other_choices=parent != request_id)
+
+
+def read_choice(request_id: str) -> tuple[int, str]:
+    """Its choice and its parent's id. A child of `n` is named CHOICE_PARENT, and any other is its own parent."""
+    child = _CHOICE.fullmatch(request_id)
+    if child is None:
+        return 0, request_id
+    return int(child["choice"]), child["parent"]
+
+
+def read_prompt(parent: str) -> tuple[int, str]:
+    """Its prompt and its call's id. A prompt of /v1/completions is named cmpl-CALL-PROMPT-RANDOM."""
+    completion = _PROMPT.fullmatch(parent)
+    if completion is None:
+        return 0, parent
+    return int(completion["prompt"]), completion["call"]
 
 
 def sibling_handoff_id(first: str, prompt: int, choice: int) -> str:
@@ -54,7 +63,6 @@ class Call:
     def __init__(self) -> None:
         self.first_handoff_id = secrets.token_hex(8)
         self.choices = 0  # of the first prompt. The reply has the offer of the last to finish, by when all have arrived
-        self.computing = 0  # requests that are to be held, and have yet to finish
         self.holds_later_prompts = True
         self.has_offered = False
         self._parents: dict[int, str] = {}  # by prompt
@@ -74,7 +82,8 @@ class Call:
 class Calls:
     """A call is remembered after its requests have finished, since a sibling may still be on its way."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_unfinished: Callable[[Call], bool]) -> None:
+        self._is_unfinished = is_unfinished
         self._calls: OrderedDict[int, Call] = OrderedDict()  # by the hash of a call's id, or of a parent's
 
     def join(self, place: Place) -> Call:
@@ -83,7 +92,7 @@ class Calls:
         call = self._calls.get(hash(place.parent), latest)
         if call is None or not call.takes(place):
             call = Call()
-            if latest is not None and latest.computing:  # the two calls' later prompts cannot be told apart
+            if latest is not None and self._is_unfinished(latest):  # their later prompts cannot be told apart
                 call.holds_later_prompts = False
                 if not latest.has_offered:
                     latest.holds_later_prompts = False

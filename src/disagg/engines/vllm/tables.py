@@ -1,5 +1,8 @@
 """vLLM's block tables as slices. Where its kernels split a block, the slice's blocks are the kernels'."""
 
+import dataclasses
+import hashlib
+import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -25,17 +28,18 @@ class TableReader:
                 table = table[: max(1, len(table) - group.scratch_slots)][-1:]
             split = self._splits[group.name]
             kernel_tables[group.name] = [block * split + part for block in table for part in range(split)]
-        media = "".join(f"\0{item.identifier}@{item.mm_position.offset}" for item in request.mm_features or ())
         kv_slice = Slice.of(
             self._layout,
             request.prompt_token_ids,
             kernel_tables,
             cut=cut,
             skip=skip,
-            salt=(request.cache_salt or "") + media,
+            salt=request.cache_salt or "",
             lora=request.lora_request.lora_name if request.lora_request else "",
         )
         self.refuse(kv_slice, {_NULL_BLOCK}, "null")
+        if request.mm_features:
+            return qualified(kv_slice, "media", [_describe_media(item) for item in request.mm_features])
         return kv_slice
 
     def refuse(self, kv_slice: Slice, blocks: Collection[int], kind: str) -> None:
@@ -56,15 +60,33 @@ class TableReader:
         return newest
 
 
+def qualified(kv_slice: Slice, kind: str, facts: object) -> Slice:
+    """The slice, with a content hash that also covers `facts` on which its values depend."""
+    content = hashlib.sha256(json.dumps([kind, facts]).encode() + kv_slice.content).digest()
+    return dataclasses.replace(kv_slice, content=content)
+
+
+def _describe_media(item: Any) -> list[object]:
+    """vLLM's hash covers the item and the request's options for processing it. `identifier` adds an adapter's path."""
+    return [item.modality, item.mm_hash or item.identifier, int(item.mm_position.offset), int(item.mm_position.length)]
+
+
 def cut_of(request: Any) -> int:
     """One token short of the prompt's end, or 0 if the request gains nothing from a handoff."""
-    if request.prompt_embeds is not None:  # embeddings have no hash to check
-        return 0
-    for flag in ("skip_reading_external_kv", "skip_reading_prefix_cache"):  # as for the prompt's log-probabilities
+    return 0 if why_no_cut(request) else len(request.prompt_token_ids) - 1
+
+
+def why_no_cut(request: Any) -> str:
+    """Empty if the request can gain from a handoff."""
+    if request.prompt_embeds is not None:
+        return "The prompt has embeddings, which a handoff cannot check."
+    for flag in ("skip_reading_external_kv", "skip_reading_prefix_cache"):
         if getattr(request, flag, False):
-            return 0
-    return max(0, len(request.prompt_token_ids or ()) - 1)
+            return "Decode must run the whole prompt, as for its log-probabilities."
+    if len(request.prompt_token_ids or ()) < 2:
+        return "The prompt has one token, which decode runs in any case."
+    return ""
 
 
-def count_blocks(tables: Tables) -> int:
-    return sum(len(table) - table.count(_NULL_BLOCK) for table in tables)
+def blocks_of(tables: Tables) -> frozenset[int]:
+    return frozenset().union(*tables) - {_NULL_BLOCK}
