@@ -81,6 +81,13 @@ def _view(status: dict[str, Any]) -> RenderableType:
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:
+    """A figure that the engine cannot give is a dash."""
+    slots = "-"
+    if worker["slots_total"] is not None:
+        slots = f"{worker['slots_in_use']}/{worker['slots_total']}"
+    cached = "-"
+    if worker["blocks_cached"] is not None:
+        cached = str(worker["blocks_cached"] + (worker["slots_cached"] or 0))
     return [
         worker["id"],
         worker["state"],
@@ -88,8 +95,8 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
         worker["requests"],
         f"{worker['blocks_in_use']}/{worker['blocks_total']}",
         worker["blocks_pinned"],
-        f"{worker['slots_in_use']}/{worker['slots_total']}",
-        worker["blocks_cached"] + worker["slots_cached"],
+        slots,
+        cached,
         "+".join(worker["transports"]) or "-",
         worker["fallbacks"],
     ]

@@ -111,6 +111,8 @@ class GatewayConfig(Section):
     """What clients must send as `Authorization: Bearer`, except to `/health`. By default `DISAGG_API_KEY`, if set."""
     max_requests: Annotated[Count, Field(ge=1)] = 4096
     """The most HTTP requests that it works on at once. More get 429."""
+    max_body_size: Annotated[Size, Field(ge=2**10)] = 64 * 2**20
+    """The largest request body, images included."""
     request_timeout: Duration = 3600.0
     """Every request's deadline, from its first byte to the last of its answer."""
 
@@ -130,7 +132,7 @@ class EventsConfig(Section):
 
 class PoolConfig(Section):
     workers: Annotated[Count, Field(ge=1, le=1024)] = 1
-    """How many `disagg up` starts, and the gateway's `/health` waits for."""
+    """How many `disagg up` starts, and the gateway's `/health` waits for at first."""
     engine: Annotated[Literal["reference", "vllm"], AnyCase] = "reference"
     """The built-in engine on transformers, or [vLLM](vllm.md)."""
     vllm_args: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], BeforeValidator(split_words)] = ()
@@ -231,7 +233,7 @@ class DecodeConfig(PoolConfig):
     max_awaiting: Annotated[Count, Field(ge=1)] = 16
     """The most requests in one worker that hold blocks while they wait for prefill."""
     max_recomputes: Annotated[Count, Field(ge=1)] = 128
-    """The most prompts that one worker has yet to compute for want of a handoff. More get 429."""
+    """The most prompts that a gateway lets one worker queue to compute for want of a handoff. More get 429."""
     speculative: SpeculativeConfig | None = None
     """Speculative decoding, which is off unless given. It changes outputs only as batching does, by rounding."""
 
@@ -268,7 +270,7 @@ class TransferConfig(Section):
     stall_timeout: Duration = 10.0
     """How long a peer may show no sign of life. A long prefill is not a stall."""
     on_failure: Annotated[Literal["recompute", "fail"], AnyCase] = "recompute"
-    """What decode does when no prefill worker is left to try. A contract violation always fails the request."""
+    """What the gateway does when no prefill worker is left to try. A contract violation always fails the request."""
 
     @field_validator("staging_size")
     @classmethod

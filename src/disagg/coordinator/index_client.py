@@ -43,11 +43,13 @@ class IndexClient:
         self._overdue: int | None = None  # until this request is answered, nothing more is asked
         self._statuses: dict[int, str] = {}  # by row
         self._trusted_rows = ~0  # a bit for each
+        self._served_names: set[str] = set()  # of the base model
         registry.on_lost = self._left
 
     def joined(self, member: Member) -> None:
+        self._served_names.update(member.worker.model.served_names)
         routing = self._config.routing
-        has_choice = routing.local_prefill_tokens or len(self._registry.ready(member.worker.role)) > 1
+        has_choice = routing.local_prefill_tokens or self._registry.count(member.worker.role) > 1
         if routing.policy == "kv_aware" and has_choice:
             self._is_wanted.set()
         if self._pipe is None or not member.worker.HasField("events"):
@@ -101,11 +103,17 @@ class IndexClient:
         number = next(self._numbers)
         future: asyncio.Future[MatchReply | None] = loop.create_future()
         self._pending[number] = future
-        pipe.send(MatchRequest(number, request.tokens, request.cache_salt))
+        pipe.send(MatchRequest(number, request.tokens, request.cache_salt, self._adapter(request)))
         timer = loop.call_later(LOOKUP_SECONDS, self._give_up, number)
         reply = await future
         timer.cancel()
         return reply
+
+    def _adapter(self, request: pb.PairRequest) -> str | None:
+        """The LoRA adapter that a request names, if it names one."""
+        if not request.served_name or request.served_name in self._served_names:
+            return None
+        return request.served_name
 
     async def _serve(self, pipe: AsyncPipe[FromSidecar]) -> None:
         self._pipe = pipe

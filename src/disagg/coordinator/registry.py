@@ -36,6 +36,7 @@ class Member:
     worker: pb.Worker
     layout: bytes  # serialized, so that equal ones share their routes
     load: pb.Load = field(default_factory=pb.Load)
+    registered_at: float = 0.0  # for the server to set
     ready: bool = False
     row: int = -1  # in the table, while it is ready
     pairs: dict["Member", "WorkerPair"] = field(default_factory=dict, repr=False)  # by the other worker
@@ -102,6 +103,10 @@ class Registry:
 
     def ready(self, role: int) -> list[Member]:
         return list(self._ready[role])
+
+    def count(self, role: int) -> int:
+        """Of those that are ready."""
+        return len(self._ready[role])
 
     def find(self, peer: pb.Peer) -> Member | None:
         member = self.members.get(peer.id)

@@ -1,4 +1,4 @@
-"""Picks a request's workers and mints its ticket. It does no I/O.
+"""Picks a request's workers and mints its handoff's id. It does no I/O.
 
 With `kv_aware`, the prefill worker picked has the least `queued + RECENT * recent - CACHED * cached`, all in tokens.
 A cached token outweighs a queued one because computing it again also evicts another. But for a worker with over `HOT`
@@ -15,7 +15,7 @@ import numpy as np
 from disagg.config.schema import RoutingConfig
 from disagg.coordinator.registry import Member, Registry
 from disagg.coordinator.table import Column, Mask
-from disagg.errors import OverloadedError, RequestError, UnavailableError
+from disagg.errors import OverloadedError, UnavailableError
 from disagg.index.prefixes import Match
 from disagg.v1 import coordinator_pb2 as pb
 
@@ -45,9 +45,8 @@ class Router:
         self._picks = itertools.count(1)
 
     def pair(self, request: pb.PairRequest, hits: Hits = _NO_HITS) -> pb.Pairing:
-        """The cut leaves decode the prompt's last token, so that all sampling is done there."""
         table = self._table
-        length = request.prompt_tokens
+        length = max(1, request.prompt_tokens)
         cut = length - 1
         untried = self._untried(request)
         decodes = self._decode_candidates(request, untried)
@@ -55,27 +54,35 @@ class Router:
 
         decode_costs = table.requests - CACHED_REQUESTS / length * held
         decode = self._best(decodes, decode_costs)
-        if cut == 0 or length - usable[decode.row] <= self._config.local_prefill_tokens:
-            return self._assign_decode(decode)
+        if request.decode_only:
+            return self._assign_decode(decode, request)
+        if cut == 0:
+            return self._assign_decode(decode, request, local="the prompt has one token")
+        if length - usable[decode.row] <= self._config.local_prefill_tokens:
+            return self._assign_decode(decode, request, local="the prompt is within routing.local_prefill_tokens")
 
         prefills = (table.role == pb.ROLE_PREFILL) & untried
-        pool_size = max(1, int(np.count_nonzero(prefills)))
-        with_room = prefills & (cut <= table.max_tokens) & (table.requests < table.capacity)
+        longest = self._longest_cut(prefills, decodes)
+        if longest is None:
+            return self._assign_decode(decode, request, fallback=self._why_unpaired(decode))
+        if request.resumed and cut > longest:
+            return self._assign_decode(decode, request, local="the answer so far is too long for prefill")
+
+        pool_size = int(np.count_nonzero(prefills))
+        with_room = prefills & (min(cut, longest) <= table.max_tokens) & (table.requests < table.capacity)
         found = self._best_pair(with_room, self._prefill_costs(prefills, pool_size, usable), decodes)
         if found is None:
-            fallback = self._fallback_reason(request, decode, decodes, prefills)
-            pairing = self._assign_decode(decode)
-            if fallback:
-                pairing.fallback = fallback
-            return pairing
-
+            raise OverloadedError("Every prefill worker's queue is full, at prefill.max_queued.")
         prefill, partners = found
-        self._assign_prefill(prefill, cut - usable[prefill.row], pool_size)
-        pairing = self._assign_decode(self._best(partners, decode_costs))
+        self._assign_prefill(prefill, request, cut - usable[prefill.row], pool_size)
+        pairing = self._assign_decode(self._best(partners, decode_costs), request)
         pairing.prefill.CopyFrom(prefill.worker.peer)
-        pairing.ticket.handoff_id = self._new_id()
-        pairing.ticket.cut = cut
         return pairing
+
+    def wants_tokens(self) -> bool:
+        """Whether a prompt's tokens could change where it goes. If not, a gateway need not work them out."""
+        has_choice = any(self._registry.count(role) > 1 for role in (pb.ROLE_PREFILL, pb.ROLE_DECODE))
+        return has_choice or self._config.local_prefill_tokens > 0
 
     def has_pair(self, request: pb.PairRequest) -> bool:
         """Whether any two workers that the request has not lost have passed their probe."""
@@ -98,14 +105,18 @@ class Router:
         return untried
 
     def _decode_candidates(self, request: pb.PairRequest, untried: Mask) -> Mask:
-        """The decode workers that can take the request. Raises the reason if there are none."""
+        """The decode workers that can take the request. Raises the reason if there are none.
+
+        A request that seems too long for all goes to the largest, since only an engine knows its true length.
+        """
         table = self._table
-        if request.prompt_tokens < 1:
-            raise RequestError("The prompt is empty.", "prompt")
         ready = table.role == pb.ROLE_DECODE
         if not ready.any():
             raise UnavailableError("No decode worker is ready.")
 
+        holder = self._registry.members.get(request.decode)
+        if holder and holder.ready and ready[holder.row]:
+            ready = np.arange(table.size) == holder.row
         with_model = ready & table.has_name(table.model, request.model.config_digest)
         if not with_model.any():
             served = self._registry.rows[int(ready.argmax())].worker.model.name
@@ -114,16 +125,8 @@ class Router:
         if not with_weights.any():
             raise UnavailableError("No decode worker has the weights that this answer was begun with.")
 
-        new_tokens = max(1, request.max_tokens)
-        length = request.prompt_tokens + new_tokens
+        length = min(request.prompt_tokens + max(1, request.max_tokens), table.max_tokens[with_weights].max())
         fitting = with_weights & (length <= table.max_tokens)
-        if not fitting.any():
-            longest = table.max_tokens[with_weights].max()
-            raise RequestError(
-                f"The maximum context length is {longest:.0f} tokens, but the request needs "
-                f"{length}: {request.prompt_tokens} in the prompt and {new_tokens} to generate.",
-                "prompt",
-            )
         with_room: Mask = fitting & (table.requests < table.capacity)
         if not with_room.any():
             raise OverloadedError("Every decode worker's queue is full, at decode.max_queued.")
@@ -168,20 +171,16 @@ class Router:
             remaining[prefill.row] = False
         return None
 
-    def _fallback_reason(self, request: pb.PairRequest, decode: Member, decodes: Mask, prefills: Mask) -> str | None:
-        """Why no prefill worker takes the prompt, or None if that is by design. Raises if decode must not either."""
-        table = self._table
-        largest = self._best_pair(prefills, -table.max_tokens, decodes)
-        if largest is None:
-            return self._why_unpaired(decode)
-        fitting = prefills & (request.prompt_tokens - 1 <= table.max_tokens)
-        if self._best_pair(fitting, table.queued, decodes):
-            raise OverloadedError("Every prefill worker's queue is full, at prefill.max_queued.")
-        if request.resumed:
-            return None
-        prefill, _ = largest
-        limit = f"prefill.cache_size allows at most {1 + prefill.worker.max_tokens}"
-        raise RequestError(f"The prompt has {request.prompt_tokens} tokens, but {limit}.", "prompt")
+    def _longest_cut(self, prefills: Mask, decodes: Mask) -> int | None:
+        """The most that any prefill worker with a partner among `decodes` can hold. None if there is no such worker."""
+        remaining = prefills.copy()
+        while remaining.any():
+            row = int(np.where(remaining, self._table.max_tokens, -np.inf).argmax())
+            prefill = self._registry.rows[row]
+            if decodes[prefill.partner_rows].any():
+                return prefill.worker.max_tokens
+            remaining[row] = False
+        return None
 
     def _why_unpaired(self, decode: Member) -> str:
         for prefill, pair in decode.pairs.items():
@@ -192,19 +191,23 @@ class Router:
                 return f"{prefill.id} and {decode.id} cannot pair: {error}"
         return "no prefill worker is ready"
 
-    def _assign_prefill(self, prefill: Member, tokens: float, pool_size: int) -> None:
+    def _assign_prefill(self, prefill: Member, request: pb.PairRequest, tokens: float, pool_size: int) -> None:
         """Count the `tokens` that it is to compute, ahead of its next heartbeat."""
-        self._count_request(prefill)
+        self._count_request(prefill, request)
         self._table.queued[prefill.row] += tokens
         self._table.recent *= 1 - 1 / (MEMORY * pool_size)
         self._table.recent[prefill.row] += tokens
 
-    def _assign_decode(self, decode: Member) -> pb.Pairing:
+    def _assign_decode(
+        self, decode: Member, request: pb.PairRequest, *, local: str | None = None, fallback: str | None = None
+    ) -> pb.Pairing:
         """A pairing that has no prefill worker yet."""
-        self._count_request(decode)
+        self._count_request(decode, request)
         worker = decode.worker
-        return pb.Pairing(decode=worker.peer, max_tokens=worker.max_tokens, weights=worker.layout.weights)
+        return pb.Pairing(
+            handoff_id=self._new_id(), decode=worker.peer, weights=worker.layout.weights, local=local, fallback=fallback
+        )
 
-    def _count_request(self, member: Member) -> None:
+    def _count_request(self, member: Member, request: pb.PairRequest) -> None:
         self._table.picked_at[member.row] = next(self._picks)
-        self._table.requests[member.row] += 1
+        self._table.requests[member.row] += max(1, request.choices)

@@ -56,9 +56,10 @@ class CoordinatorService(service.CoordinatorServicer):
         if rival and await self._has_died(rival, request.peer):
             self._registry.lose(rival)
         try:
-            self._registry.register(request)
+            member = self._registry.register(request)
         except DisaggError as error:
             return pb.RegisterReply(refusal=str(error))
+        member.registered_at = time.monotonic()
         interval = max(1.0, len(self._registry.rows) / _BEATS_PER_SECOND)
         return pb.RegisterReply(heartbeat_interval=min(interval, self._transfer.stall_timeout / 4))
 
@@ -93,7 +94,7 @@ class CoordinatorService(service.CoordinatorServicer):
             await asyncio.sleep(_POLL_SECONDS)
         try:
             hits = await self._index.look_up(request)
-            return pb.PairReply(pairing=self._router.pair(request, hits))
+            return pb.PairReply(pairing=self._router.pair(request, hits), wants_tokens=self._router.wants_tokens())
         except DisaggError as error:
             return pb.PairReply(failure=wire.encode_failure(error))
 
@@ -153,6 +154,7 @@ class CoordinatorService(service.CoordinatorServicer):
         status = pb.WorkerStatus(
             worker=member.worker, state=_state(member), load=member.load, index=self._index.status_of(member)
         )
+        status.worker.uptime += time.monotonic() - member.registered_at
         if status.worker.HasField("events"):
             status.worker.events.ClearField("secret")
         return status
@@ -161,6 +163,8 @@ class CoordinatorService(service.CoordinatorServicer):
         """Whether a pair is likely to serve soon, because a probe is under way or workers are still registering."""
         if time.monotonic() < self._started_at + _RELEARN_SECONDS:
             return True
+        if request.decode_only:
+            return False
         lost = {self._registry.find(peer) for peer in request.lost}
         return any(not pair.failure and pair.prefill not in lost for pair in self._registry.unproven)
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front."""
+"""The HTTP front: it sends each request to a prefill and a decode worker at once, and relays the reply."""

@@ -1,211 +1,174 @@
-"""The HTTP routes."""
+"""The HTTP routes, with the limit on requests at once and each one's deadline."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any, TypeVar
+import dataclasses
+import logging
+import re
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
-from fastapi.sse import EventSourceResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from disagg.config.schema import ROLES, Config
-from disagg.engines.checkpoint import Checkpoint
-from disagg.errors import DisaggError, RequestError, UnavailableError
-from disagg.gateway.admission import Admission
+from disagg.config.schema import Config
+from disagg.errors import DeadlineError, DisaggError, OverloadedError, UnavailableError
+from disagg.gateway import events
 from disagg.gateway.attempts import Attempts
-from disagg.gateway.choices import Choices
-from disagg.gateway.cluster_client import ClusterClient
-from disagg.gateway.metrics import Metrics, Timer
-from disagg.gateway.outputs import Delta, OutputProcessor, Stops
-from disagg.gateway.replies import (
-    DONE,
-    ChatReply,
-    CompletionReply,
-    Json,
-    Reply,
-    describe_error,
-    error_body,
-    error_response,
-    event,
-)
-from disagg.gateway.requests import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
+from disagg.gateway.catalog import find_response, pick_model
+from disagg.gateway.client import HttpClient
+from disagg.gateway.coordinator_client import CoordinatorClient
+from disagg.gateway.failures import HttpReply, error_body, error_reply
+from disagg.gateway.health import Health
+from disagg.gateway.hints import Hints
+from disagg.gateway.metrics import Metrics
+from disagg.gateway.recovery import Recovery
+from disagg.gateway.relay import Relay
+from disagg.gateway.request import Api, ClientRequest, read_request
 from disagg.gateway.status import describe_status
-from disagg.gateway.text import LONG_TEXT, Tokenizer
-from disagg.gateway.vocabulary import Detokenizer
-from disagg.net.web import read_body
-from disagg.v1 import coordinator_pb2, worker_pb2
+from disagg.gateway.whole import call_alone
+from disagg.gateway.workers import Workers
+from disagg.net import rpc
+from disagg.net.open_files import open_file_limit
+from disagg.v1 import coordinator_pb2 as pb
 
-T = TypeVar("T")
-R = TypeVar("R", bound=GenerationRequest)
+log = logging.getLogger(__name__)
+_APIS = {api.value: api for api in Api}
+# The routes that go to one decode worker. vLLM's others, such as those that pause it or load weights, stay out of reach.
+_PASSED_ON = {
+    "/detokenize": "POST",
+    "/tokenize": "POST",
+    "/tokenizer_info": "GET",
+    "/v1/chat/completions/batch": "POST",
+    "/v1/messages/count_tokens": "POST",
+    "/v1/models": "GET",
+    "/version": "GET",
+}
+_OWN = ("/health", "/status", "/metrics")
+_MODEL = "/v1/models/"
+_STORED_RESPONSE = re.compile(r"/v1/responses/(?P<id>[\w-]+)(?P<cancel>/cancel)?", re.ASCII)
+_LAST_WORD_SECONDS = 1.0  # for a client that may have stopped reading
+_FILES_PER_REQUEST = 3  # the client's connection, and one to each worker
+_OTHER_FILES = 256
 
 
 class Gateway:
+    """An ASGI application. Make it on the event loop that is to serve it."""
+
     def __init__(self, config: Config) -> None:
-        checkpoint = Checkpoint(config.model, weights=False)
         self._config = config
-        self._tokenizer = Tokenizer(checkpoint, trust_remote_code=config.trusts_remote_code)
+        self._hints = Hints(config)
+        self._channels = rpc.Channels(rpc.Network.of(config))
+        self._coordinator = CoordinatorClient(config, self._channels)
+        self._workers = Workers(config, self._channels)
         self._metrics = Metrics()
-        self._model = coordinator_pb2.Model(name=config.model.name, config_digest=checkpoint.config_digest)
-        self._created, self._was_complete = int(time.time()), False
-        self.cluster = ClusterClient(config)
+        self._recovery = Recovery(config, self._coordinator, self._workers, self._metrics)
+        self._health = Health(config)
+        self._requests = 0
+        self._most_requests, self._limit_name = _request_limit(config)
 
-        self.app = FastAPI(openapi_url=None)
-        self.app.post("/v1/completions")(self._completions)
-        self.app.post("/v1/chat/completions")(self._chat)
-        self.app.get("/v1/models")(self._models)
-        self.app.get("/health")(self._health)
-        self.app.get("/status")(self._status)
-        self.app.get("/metrics")(self._render_metrics)
-        self.app.add_middleware(Admission, config=config.gateway, describe=self._describe)
-        self.app.exception_handler(DisaggError)(self._on_error)
-        self.app.exception_handler(HTTPException)(_on_http_error)
-        self.app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=499))
-
-    async def _completions(self, http: Request) -> Response:
-        request = self._parse(CompletionRequest, body := await read_body(http, MAX_BODY_BYTES))
-        if len(request.prompt) * (request.n or 1) > MAX_CHOICES:
-            raise RequestError(f"The prompts times n may be at most {MAX_CHOICES}.", "prompt")
-        limit = await self._length_limit(body)
-        prompts = await asyncio.to_thread(self._encode_prompts, request, limit)
-        return await _while_connected(http, self._answer(request, prompts, CompletionReply))
-
-    async def _chat(self, http: Request) -> Response:
-        request = self._parse(ChatRequest, body := await read_body(http, MAX_BODY_BYTES))
-        prompt = await asyncio.to_thread(self._tokenizer.encode_chat, request, await self._length_limit(body))
-        return await _while_connected(http, self._answer(request, [prompt], ChatReply))
-
-    async def _models(self) -> Json:
-        model = {"id": self._model.name, "object": "model", "created": self._created, "owned_by": "disagg"}
-        return {"object": "list", "data": [model]}
-
-    async def _health(self) -> Response:
-        status = await self.cluster.status(refresh=False)
-        ready = [worker["role"] for worker in describe_status(status)["workers"] if worker["state"] == "ready"]
-        is_full = all(ready.count(role) >= self._config.pool(role).workers for role in ROLES)
-        self._was_complete |= is_full and not status.probing
-        if self._was_complete and status.can_serve:
-            return JSONResponse({"status": "ok"})
-        return JSONResponse({"status": "unavailable" if self._was_complete else "starting"}, 503)
-
-    async def _status(self) -> Json:
-        return describe_status(await self.cluster.status(refresh=True))
-
-    async def _render_metrics(self) -> Response:
-        status = coordinator_pb2.StatusReply()
-        with contextlib.suppress(UnavailableError):
-            status = await self.cluster.status(refresh=True)
-        return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
-
-    async def _length_limit(self, body: bytes) -> int | None:
-        """The most tokens that any worker holds, if the text may be so long that tokenizing all of it would be slow."""
-        if len(body) <= LONG_TEXT:
-            return None
-        return max((w.worker.max_tokens for w in (await self.cluster.status(refresh=False)).workers), default=None)
-
-    def _parse(self, kind: type[R], body: bytes) -> R:
-        request = kind.parse(body)
-        if request.model not in (None, "", self._model.name):
-            raise HTTPException(404, f"That model is not served here. The model is {self._model.name}.")
-        return request
-
-    def _encode_prompts(self, request: CompletionRequest, limit: int | None) -> list[list[int]]:
-        add_special = request.add_special_tokens is not False
-        return [self._tokenizer.encode(prompt, limit, add_special=add_special) for prompt in request.prompt]
-
-    def _output_processor(self, request: GenerationRequest, index: int, prompt: list[int]) -> OutputProcessor:
-        tokenizer = self._tokenizer
-        stop_tokens = set(request.stop_token_ids or ())
-        if not request.ignore_eos:
-            stop_tokens |= tokenizer.chat_end_tokens if isinstance(request, ChatRequest) else tokenizer.end_tokens
-        stops = Stops(request.stop, stop_tokens, included=bool(request.include_stop_str_in_output))
-        detokenizer = Detokenizer(tokenizer.vocabulary, prompt, skip_special=request.skip_special_tokens is not False)
-        return OutputProcessor(index, detokenizer, stops)
-
-    async def _answer(self, request: GenerationRequest, prompts: list[list[int]], kind: type[Reply]) -> Response:
-        jobs: list[tuple[Attempts, OutputProcessor]] = []
-        timer = self._metrics.timer()
-        for prompt in prompts:  # all are paired first, so that one too long is refused before any reserves blocks
-            for copy in range(request.n or 1):
-                job = worker_pb2.GenerateRequest(
-                    tokens=prompt, sampling=request.sampling(copy), cache_salt=request.cache_salt
-                )
-                attempts = Attempts(job, self._model, self._config.recovery.retries)
-                attempts.begin(await self.cluster.pair(attempts.wanted()))
-                jobs.append((attempts, self._output_processor(request, len(jobs), prompt)))
-
-        reply = kind(request, self._model.name, prompts)
-        choices = Choices(self.cluster, self._config.recovery, jobs)
-        try:
-            if request.stream:  # the headers wait for the first token, so that a refusal has its own status
-                return _EventStream(self._events(request, reply, timer, await anext(choices), choices), choices)
-            async for delta in choices:
-                self._record(reply, timer, delta)
-            return JSONResponse(reply.whole())
-        except BaseException:
-            choices.cancel()
-            raise
-
-    async def _events(
-        self, request: GenerationRequest, reply: Reply, timer: Timer, first: Delta, rest: Choices
-    ) -> AsyncIterator[bytes]:
-        delta: Delta | None = first
-        try:
-            while delta is not None:
-                self._record(reply, timer, delta)
-                yield event(reply.chunk(delta))
-                delta = await anext(rest, None)
-            if request.stream_options and request.stream_options.include_usage:
-                yield event(reply.usage_chunk())
-        except DisaggError as error:
-            yield event(self._describe(error)[1])
-        yield DONE
-
-    def _record(self, reply: Reply, timer: Timer, delta: Delta) -> None:
-        reply.add(delta)
-        timer.count(delta.index, delta.token.report)
-        if delta.finish_reason:
-            self._metrics.count_finished(delta.token.report)
-
-    def _describe(self, error: DisaggError) -> tuple[int, Json]:
-        status, body = describe_error(error)
-        self._metrics.count_error(status, error)
-        return status, body
-
-    async def _on_error(self, http: Request, error: DisaggError) -> Response:
-        status, body = describe_error(error) if http.method == "GET" else self._describe(error)
-        return error_response(status, body)
-
-
-class _EventStream(EventSourceResponse):
-    def __init__(self, events: AsyncIterator[bytes], choices: Choices) -> None:
-        super().__init__(events, headers={"Cache-Control": "no-cache"})
-        self._choices = choices
+    async def close(self) -> None:
+        self._hints.close()
+        await self._workers.close()
+        await self._channels.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = HttpClient(scope, receive, send)
+        method = _method_of(client.path)
+        if method is None:
+            await client.reply(HttpReply.of(error_body(404, "Not Found"), 404))
+        elif method != client.method:
+            refusal = HttpReply.of(error_body(405, "Method Not Allowed"), 405)
+            refusal.headers.append((b"allow", method.encode()))
+            await client.reply(refusal)
+        elif client.path in _OWN:
+            await client.reply(await self._own_reply(client.path))
+        else:
+            await self._serve(client)
+
+    async def _own_reply(self, path: str) -> HttpReply:
         try:
-            await super().__call__(scope, receive, send)
+            status = await self._coordinator.status(refresh=path != "/health")
+        except UnavailableError as error:
+            if path != "/metrics":
+                return error_reply(error)
+            status = pb.StatusReply()
+        if path == "/metrics":
+            return HttpReply(200, [(b"content-type", CONTENT_TYPE_LATEST.encode())], self._metrics.render(status))
+        if path == "/status":
+            return HttpReply.of(describe_status(status))
+        health = self._health.judge(status)
+        return HttpReply.of({"status": health}, 200 if health == "ok" else 503)
+
+    async def _serve(self, client: HttpClient) -> None:
+        self._requests += 1
+        try:
+            if self._requests > self._most_requests:
+                raise OverloadedError(f"The gateway has {self._most_requests} requests, which is {self._limit_name}.")
+            await self._within_deadline(client)
+        except ClientDisconnect:
+            pass
+        except DisaggError as error:
+            await self._tell(client, error)
         finally:
-            self._choices.cancel()
+            self._requests -= 1
+
+    async def _within_deadline(self, client: HttpClient) -> None:
+        seconds = self._config.gateway.request_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                body = await client.read(self._config.gateway.max_body_size)
+                request = read_request(client.method, client.target, client.headers, body, _APIS.get(client.path))
+                async with client.while_connected():
+                    await self._answer(request, client)
+        except TimeoutError:
+            raise DeadlineError(f"The request ran past gateway.request_timeout, {seconds:g} s.") from None
+
+    async def _answer(self, request: ClientRequest, client: HttpClient) -> None:
+        description = await self._hints.describe(request, wants_tokens=self._coordinator.wants_tokens)
+        if client.path.startswith(_MODEL):
+            pairing = await self._coordinator.pair(description)
+            models = await call_alone(self._workers, pairing.decode, dataclasses.replace(request, target="/v1/models"))
+            await client.reply(pick_model(models, client.path.removeprefix(_MODEL)))
+            return
+        stored = _STORED_RESPONSE.fullmatch(client.path)
+        response_id = stored["id"] if stored else None
+        if request.api is Api.RESPONSES:
+            response_id = request.get("previous_response_id", str)
+        if response_id:
+            description.decode = await find_response(response_id, request, self._coordinator, self._workers)
+        attempts = Attempts(self._config, description, request.why_local())
+        await Relay(request, attempts, client, self._metrics).run(self._recovery, self._workers)
+
+    async def _tell(self, client: HttpClient, error: DisaggError) -> None:
+        if client.method == "POST":
+            self._metrics.count_error(error)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORD_SECONDS):
+                if client.is_streaming:
+                    await client.end(events.error_events(_APIS.get(client.path), error))
+                elif not client.has_headers:
+                    await client.reply(error_reply(error))
 
 
-async def _on_http_error(http: Request, error: HTTPException) -> Response:
-    return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
+def _method_of(path: str) -> str | None:
+    """None if there is no such route."""
+    if path in _APIS:
+        return "POST"
+    if path in _OWN or path.startswith(_MODEL):
+        return "GET"
+    stored = _STORED_RESPONSE.fullmatch(path)
+    if stored:
+        return "POST" if stored["cancel"] else "GET"
+    return _PASSED_ON.get(path)
 
 
-async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Run `work`, and cancel it if the client hangs up. The body must have been read."""
-    task, hangup = asyncio.create_task(work), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([task, hangup], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise ClientDisconnect
-        return task.result()
-    finally:
-        task.cancel()
-        hangup.cancel()
+def _request_limit(config: Config) -> tuple[int, str]:
+    """The most requests at once, and what sets it."""
+    files = open_file_limit()
+    affordable = max(1, (files - _OTHER_FILES) // _FILES_PER_REQUEST)
+    if affordable >= config.gateway.max_requests:
+        return config.gateway.max_requests, "gateway.max_requests"
+    log.warning(
+        "the gateway takes only %d requests at once, as it may open %d files. Raise ulimit -Hn", affordable, files
+    )
+    return affordable, f"all that its limit of {files} open files allows"

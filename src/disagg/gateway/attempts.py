@@ -1,83 +1,106 @@
-"""What one choice has tried, and what it tries next. It does no I/O.
+"""What a request has tried, and what it tries next. This is where every fallback is decided. It does no I/O.
 
 A failed handoff is tried with another prefill worker, and when none is left `on_failure` decides. A request whose
-decode worker is lost starts again with its answer so far as part of the prompt, so no token is generated twice.
+decode worker is lost goes to another.
 """
 
-from disagg.errors import DisaggError
-from disagg.gateway.vllm_seeds import must_start_over
-from disagg.index.tokens import pack
-from disagg.v1 import coordinator_pb2
-from disagg.v1 import worker_pb2 as pb
+import copy
+from typing import Self
+
+from disagg.config.schema import Config
+from disagg.errors import DisaggError, HandoffTimeoutError, UnavailableError
+from disagg.v1 import coordinator_pb2 as pb
 
 
 class Attempts:
-    """`job` is the request for the present attempt."""
+    """`description` is what the coordinator is told of the request. `local` is why it wants no handoff, if so."""
 
-    def __init__(self, job: pb.GenerateRequest, model: coordinator_pb2.Model, retries: int) -> None:
-        self.job, self._model, self._most = job, model, retries
-        self._report = pb.Report()  # what no one worker knows
-        self._lost: list[coordinator_pb2.Peer] = []
-        self._failed_handoffs = self._lost_decodes = 0  # since the last token
-        self._handoff_error: DisaggError | None = None  # if that is how the last attempt ended
+    def __init__(self, config: Config, description: pb.PairRequest, local: str | None = None) -> None:
+        self.description = description
+        self.pairing = pb.Pairing()  # of the present try
+        self.abandoned: pb.Pairing | None = None  # the failed try that the present one is the fallback for
+        self.retries = 0  # on another prefill worker
+        self.resumes = 0  # on another decode worker
+        self._most = config.recovery.retries
+        self._may_recompute = config.transfer.on_failure == "recompute"
+        self._local = local
+        self._lost: list[pb.Peer] = []
+        self._failed_handoffs = 0  # since the last progress, as is the next
+        self._lost_decodes = 0
+        self._handoff_error: DisaggError | None = None  # if that is how the last try ended
 
-    def deliver(self, token: pb.Token) -> None:
-        """Note a token that the client will get, and complete its report."""
-        job = self.job
-        job.tokens.append(token.id)
-        job.generated += 1
-        job.sampling.max_tokens -= job.sampling.max_tokens > 0
-        token.report.MergeFrom(self._report)
-        self._failed_handoffs = self._lost_decodes = 0
+    def branch(self) -> Self:
+        """For one choice of a stream, which goes on by itself from here."""
+        branch = copy.copy(self)
+        branch.description = copy.copy(self.description)
+        branch._lost = list(self._lost)
+        return branch
+
+    def progressed(self) -> None:
+        """The client has got more of its answer, so the limits start again."""
+        self._failed_handoffs = 0
+        self._lost_decodes = 0
 
     def handoff_failed(self, error: DisaggError) -> None:
-        self._handoff_error, self._failed_handoffs = error, self._failed_handoffs + 1
-        self._lose(self.job.pairing.prefill)
+        self._handoff_error = error
+        self._failed_handoffs += 1
+        self._lose(self.pairing.prefill)
 
-    def decode_lost(self, error: DisaggError) -> bool:
+    def decode_lost(self) -> bool:
         """Whether to go on."""
-        self._handoff_error, self._lost_decodes = None, self._lost_decodes + 1
-        self._lose(self.job.pairing.decode)
-        self._report.resumes += 1
+        self._handoff_error = None
+        self._lost_decodes += 1
+        self.resumes += 1
+        self._lose(self.pairing.decode)
         return self._lost_decodes <= self._most
 
     def turned_away(self) -> None:
-        """Decode is alive, but has no room or no handoff. Any worker may be tried again."""
-        self._handoff_error, self._failed_handoffs, self._lost = None, 0, []
+        """There was no room or no handoff. Any worker may be tried again."""
+        self._handoff_error = None
+        self._failed_handoffs = 0
+        self._lost = []
 
-    def wanted(self) -> coordinator_pb2.PairRequest:
+    def wanted(self) -> pb.PairRequest:
         """What to ask of the coordinator."""
-        return coordinator_pb2.PairRequest(
-            prompt_tokens=len(self.job.tokens),
-            tokens=pack(self.job.tokens),
-            cache_salt=self.job.cache_salt,
-            max_tokens=self.job.sampling.max_tokens,
-            model=self._model,
-            lost=self._lost,
-            failed=self.job.pairing if self._handoff_error else None,
-            resumed=self.job.generated > 0,
-            weights=self.job.pairing.weights if self.job.generated else "",
-        )
+        wanted = copy.copy(self.description)
+        wanted.lost.extend(self._lost)
+        if self._local or self._has_given_up_handoffs:
+            wanted.decode_only = True
+        if self._handoff_error:
+            wanted.failed.CopyFrom(self.pairing)
+        return wanted
 
-    def begin(self, offered: coordinator_pb2.Pairing | None) -> bool:
-        """Take the coordinator's answer, or None if it had none. False if there is then nowhere to go."""
-        pairing, report = self.job.pairing, self._report
-        if not self._handoff_error or (offered and offered.HasField("prefill") and self._failed_handoffs <= self._most):
-            if offered is None:
-                return False
-            report.retries += self._handoff_error is not None
-            report.ClearField("handoff_id")
-            report.ClearField("prefill_worker")
-            pairing.CopyFrom(offered)
-            if must_start_over(self.job):
-                pairing.ClearField("prefill")
-                pairing.ClearField("ticket")
-            return True
-        report.handoff_id, report.prefill_worker = pairing.ticket.handoff_id, pairing.prefill.id
-        pairing.ClearField("prefill")
-        pairing.ClearField("ticket")
-        pairing.fallback = str(self._handoff_error)
-        return True
+    def begin(self, offered: pb.Pairing) -> pb.Pairing:
+        """Take the coordinator's answer. Raises the cause if it is a fallback, and `on_failure` forbids those."""
+        self.abandoned = None
+        if self._local:
+            offered.local = self._local
+        if self._handoff_error and not offered.HasField("prefill"):
+            self.abandoned = self.pairing
+            offered.ClearField("local")
+            offered.fallback = str(self._handoff_error)
+        elif self._handoff_error:
+            self.retries += 1
+        self.pairing = offered
+        if offered.HasField("fallback") and not self._may_recompute:
+            if isinstance(self._handoff_error, HandoffTimeoutError):
+                raise self._handoff_error
+            raise UnavailableError(offered.fallback)
+        return offered
 
-    def _lose(self, peer: coordinator_pb2.Peer) -> None:
-        self._lost.append(coordinator_pb2.Peer(id=peer.id, incarnation=peer.incarnation))
+    def without_coordinator(self) -> pb.Pairing | None:
+        """An offer for when the coordinator has none. After a failed handoff, the same decode worker is still there."""
+        if self._handoff_error is None:
+            return None
+        failed = self.pairing
+        return pb.Pairing(handoff_id=f"{failed.handoff_id}-alone", decode=failed.decode, weights=failed.weights)
+
+    @property
+    def _has_given_up_handoffs(self) -> bool:
+        """A request that has waited out `queue_timeout` does not queue again."""
+        if self._handoff_error is None:
+            return False
+        return self._failed_handoffs > self._most or isinstance(self._handoff_error, HandoffTimeoutError)
+
+    def _lose(self, peer: pb.Peer) -> None:
+        self._lost.append(pb.Peer(id=peer.id, incarnation=peer.incarnation))

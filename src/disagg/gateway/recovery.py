@@ -1,73 +1,117 @@
-"""Takes one choice through as many attempts as it needs."""
+"""The one retry loop: it takes a request through as many tries as it needs."""
 
 import asyncio
-import contextlib
 import logging
-import math
 import time
+from collections import Counter
 from collections.abc import Callable
+from typing import Protocol
 
-from disagg.config.schema import RecoveryConfig
-from disagg.errors import DisaggError, PeerLostError, RequestError, UnavailableError
+from disagg.config.schema import Config
+from disagg.errors import DisaggError, OverloadedError, PeerLostError, UnavailableError
 from disagg.gateway.attempts import Attempts
-from disagg.gateway.cluster_client import ClusterClient, RetryableHandoffError
-from disagg.v1 import worker_pb2 as pb
+from disagg.gateway.coordinator_client import CoordinatorClient
+from disagg.gateway.exchange import Exchange
+from disagg.gateway.failures import FailedHandoffError, RefusalError, status_of
+from disagg.gateway.metrics import Metrics
+from disagg.gateway.request import ClientRequest
+from disagg.gateway.workers import Workers
+from disagg.v1.coordinator_pb2 import Pairing
 
 log = logging.getLogger(__name__)
-_PAUSE_SECONDS = 0.25
+_PAUSE_SECONDS = 0.25  # for the coordinator to notice a loss too
 
 
-async def generate(
-    cluster: ClusterClient, attempts: Attempts, config: RecoveryConfig, deliver: Callable[[pb.Token], bool]
-) -> None:
-    """Until `deliver` says that a token was the last."""
-    give_up_at, delivered = math.inf, 0
-    while True:
-        try:
-            if await _attempt(cluster, attempts, deliver):
+class Job(Protocol):
+    """A request, or one choice of a stream that has lost its worker."""
+
+    attempts: Attempts
+
+    async def prepare(self, pairing: Pairing) -> ClientRequest:
+        """What the next try is to send."""
+
+    async def relay(self, exchange: Exchange) -> None:
+        """Give the client decode's reply. If it raises what a retry can mend, the next try must repeat nothing."""
+
+
+class Recovery:
+    def __init__(self, config: Config, coordinator: CoordinatorClient, workers: Workers, metrics: Metrics) -> None:
+        self._config = config
+        self._coordinator = coordinator
+        self._workers = workers
+        self._metrics = metrics
+        self._recomputes = Counter[str]()  # by decode worker: the fallbacks' prompts that it has yet to take up
+
+    async def run(self, job: Job, *, lost: PeerLostError | None = None) -> None:
+        """`lost` is how a resumed job lost its decode worker."""
+        attempts = job.attempts
+        refusal: DisaggError | None = None  # why a request that has lost a decode worker has no other yet
+        give_up_at = 0.0
+        while True:
+            if lost is not None:
+                log.info("a request lost its decode worker: %r", str(lost))
+                if not attempts.decode_lost():
+                    raise lost
+                refusal = lost
+                lost = None
+                give_up_at = time.monotonic() + self._config.recovery.resume_timeout
+            if refusal is not None:
+                if time.monotonic() >= give_up_at:
+                    raise PeerLostError(f"Its decode worker was lost, and no other took over. {refusal}")
+                await asyncio.sleep(_PAUSE_SECONDS)
+                refusal = None
+            try:
+                await self._try(job)
                 return
-            refusal: DisaggError | None = None
-        except PeerLostError as error:
-            log.info("a request lost its decode worker: %r", str(error))
-            if not attempts.decode_lost(refusal := error):
-                raise
-        except UnavailableError as error:  # an answer that has begun cannot be told to come again later
-            if not attempts.job.generated:
-                raise
-            attempts.turned_away()
-            refusal = error
-        if refusal and (give_up_at == math.inf or attempts.job.generated > delivered):
-            give_up_at, delivered = time.monotonic() + config.resume_timeout, attempts.job.generated
-        await _pair_again(cluster, attempts, refusal, give_up_at)
+            except FailedHandoffError as error:
+                log.info("handoff %r failed: %r", attempts.pairing.handoff_id, str(error))
+                attempts.handoff_failed(error.cause)
+            except PeerLostError as error:
+                lost = error
+            except (UnavailableError, RefusalError) as error:
+                if status_of(error) not in (429, 503) or not attempts.resumes:
+                    raise
+                attempts.turned_away()  # it was accepted once, and a stream cannot be told to come again later
+                refusal = error
 
-
-async def _pair_again(
-    cluster: ClusterClient, attempts: Attempts, refusal: DisaggError | None, give_up_at: float
-) -> None:
-    while True:
-        if refusal:
-            if time.monotonic() >= give_up_at:
-                raise PeerLostError(f"Its decode worker was lost, and no other took over. {refusal}")
-            await asyncio.sleep(_PAUSE_SECONDS)  # for the coordinator to notice too
-        offered = None
+    async def _try(self, job: Job) -> None:
+        pairing = job.attempts.begin(await self._pair(job.attempts))
+        exchange = Exchange(self._workers, await job.prepare(pairing), pairing)
+        release = self._admit_fallback(exchange)
         try:
-            offered = await cluster.pair(attempts.wanted())
-        except (UnavailableError, RequestError) as error:  # a worker that can hold it may yet come back
-            refusal = error
-        if attempts.begin(offered):
-            return
+            async with exchange:
+                await job.relay(exchange)
+        finally:
+            release()
+            self._metrics.count_exchange(exchange, job.attempts)
 
+    async def _pair(self, attempts: Attempts) -> Pairing:
+        try:
+            return await self._coordinator.pair(attempts.wanted())
+        except UnavailableError:
+            pairing = attempts.without_coordinator()
+            if pairing is None:
+                raise
+            return pairing
 
-async def _attempt(cluster: ClusterClient, attempts: Attempts, deliver: Callable[[pb.Token], bool]) -> bool:
-    """False if its handoff failed."""
-    (job := pb.GenerateRequest()).CopyFrom(attempts.job)
-    try:
-        async with cluster.watching(job.pairing.decode), contextlib.aclosing(cluster.generate(job)) as replies:
-            async for reply in replies:
-                attempts.deliver(reply.token)
-                if deliver(reply.token):
-                    return True
-    except RetryableHandoffError as error:
-        attempts.handoff_failed(error)
-        return False
-    raise PeerLostError(f"{job.pairing.decode.id} ended a request without finishing it")
+    def _admit_fallback(self, exchange: Exchange) -> Callable[[], None]:
+        """Count a fallback's prompts against `decode.max_recomputes` until decode reports on them. Returns the end."""
+        pairing = exchange.pairing
+        if not pairing.HasField("fallback"):
+            return lambda: None
+        worker = pairing.decode.id
+        waiting = self._recomputes[worker]
+        if waiting >= self._config.decode.max_recomputes:
+            limit = f"{worker} has {waiting} prompts to compute itself, which is decode.max_recomputes"
+            raise OverloadedError(f"There was no handoff ({pairing.fallback}), and {limit}.")
+        counted = exchange.request.choice_count
+        self._recomputes[worker] += counted
+
+        def release(count: int) -> None:
+            nonlocal counted
+            count = min(count, counted)
+            counted -= count
+            self._recomputes -= {worker: count}
+
+        exchange.on_report = lambda: release(1)
+        return lambda: release(counted)

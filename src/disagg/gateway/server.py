@@ -18,7 +18,7 @@ async def serve_gateway(config: Config, leave: asyncio.Event | None = None) -> N
         gateway = Gateway(config)
         log.info("the gateway is serving on http://%s", join_address(*listener.getsockname()[:2]))
         try:
-            app = web.KeyGuard(gateway.app, config.gateway.key)
+            app = web.KeyGuard(gateway, config.gateway.key)
             await web.serve(app, listener, leave, config.recovery.drain_timeout)
         finally:
-            await gateway.cluster.close()
+            await gateway.close()

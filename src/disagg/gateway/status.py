@@ -2,66 +2,88 @@
 
 from typing import Any
 
-from disagg.gateway.replies import fields_of
+from google.protobuf.message import Message
+
+from disagg.gateway.failures import Json
 from disagg.v1 import coordinator_pb2 as pb
 
 
-def describe_status(reply: pb.StatusReply) -> dict[str, Any]:
+def describe_status(reply: pb.StatusReply) -> Json:
     return {
         "can_serve": reply.can_serve,
-        "workers": [
-            {
-                "id": status.worker.peer.id,
-                "role": "prefill" if status.worker.role == pb.ROLE_PREFILL else "decode",
-                "pid": status.worker.pid,
-                "state": status.state,
-                "address": status.worker.peer.address,
-                "engine": "vllm" if status.worker.peer.http_address else "reference",
-                "model": status.worker.model.name,
-                "max_tokens": status.worker.max_tokens,
-                "ranks": status.worker.layout.tensor_parallel * len(status.worker.layout.stages),
-                **{
-                    name: value
-                    for name, value in fields_of(status.load).items()
-                    if name not in ("handoffs", "draining")
-                },
-                "transports": list(status.load.transports),
-                "store": dict(status.load.store) or None,
-                "index": status.index or None,
-                "events": {key: getattr(status.worker.events, key) or None for key in ("events", "replay", "recover")},
-            }
-            for status in reply.workers
-        ],
-        "incompatible": [
-            {
-                "prefill": pair.prefill,
-                "decode": pair.decode,
-                "field": pair.failure.field,
-                "found": pair.failure.found,
-                "expected": pair.failure.expected,
-                "reason": pair.failure.message,
-            }
-            for pair in reply.mismatches
-        ],
-        "unreachable": [
-            {"prefill": pair.prefill, "decode": pair.decode, "reason": pair.failure.message}
-            for pair in reply.unreachable
-        ],
+        "workers": [_describe_worker(status) for status in reply.workers],
+        "incompatible": [_describe_mismatch(pair) for pair in reply.mismatches],
+        "unreachable": [_describe_pair(pair) for pair in reply.unreachable],
         "hints_missed": reply.hints_missed,
         "moving": _moving(reply),
         "handoffs": {"validated": reply.validated, "refused": dict(reply.refused)},
     }
 
 
-def _moving(reply: pb.StatusReply) -> list[dict[str, Any]]:
+def optional(message: Message, field: str) -> Any:
+    """None for a field that is unset."""
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def _describe_worker(status: pb.WorkerStatus) -> Json:
+    worker = status.worker
+    load = status.load
+    return {
+        "id": worker.peer.id,
+        "role": "prefill" if worker.role == pb.ROLE_PREFILL else "decode",
+        "pid": worker.pid,
+        "state": status.state,
+        "address": worker.peer.address,
+        "url": worker.peer.url,
+        "engine": worker.engine,
+        "model": worker.model.name,
+        "max_tokens": worker.max_tokens,
+        "ranks": worker.layout.tensor_parallel * len(worker.layout.stages),
+        "requests": load.requests,
+        "queued_tokens": load.queued_tokens,
+        "blocks_total": load.blocks_total,
+        "blocks_in_use": load.blocks_in_use,
+        "blocks_pinned": load.blocks_pinned,
+        "blocks_cached": optional(load, "blocks_cached"),
+        "slots_total": optional(load, "slots_total"),
+        "slots_in_use": optional(load, "slots_in_use"),
+        "slots_cached": optional(load, "slots_cached"),
+        "stale_messages": optional(load, "stale_messages"),
+        "fallbacks": load.fallbacks,
+        "preemptions": optional(load, "preemptions"),
+        "transports": list(load.transports),
+        "store": dict(load.store) or None,
+        "index": status.index or None,
+        "events": {
+            "events": worker.events.events or None,
+            "replay": worker.events.replay or None,
+            "recover": worker.events.recover or None,
+        },
+    }
+
+
+def _describe_pair(pair: pb.Mismatch) -> Json:
+    return {"prefill": pair.prefill, "decode": pair.decode, "reason": pair.failure.message}
+
+
+def _describe_mismatch(pair: pb.Mismatch) -> Json:
+    failure = pair.failure
+    return {**_describe_pair(pair), "field": failure.field, "found": failure.found, "expected": failure.expected}
+
+
+def _moving(reply: pb.StatusReply) -> list[Json]:
     """Each side lists its own handoffs. One that prefill has not heard of is still queued on decode."""
-    found: dict[str, dict[str, Any]] = {}
-    for status in (status for status in reply.workers if status.state != "lost"):
+    found: dict[str, Json] = {}
+    for status in reply.workers:
+        if status.state == "lost":
+            continue
         for progress in status.load.handoffs:
             unknown = {"prefill": None, "decode": None, "stage": "queue", "computed": 0}
             entry = found.setdefault(progress.handoff_id, {"id": progress.handoff_id, "cut": progress.cut, **unknown})
             if status.worker.role == pb.ROLE_PREFILL:
-                entry |= {"prefill": status.worker.peer.id, "stage": progress.stage, "computed": progress.computed}
+                entry["prefill"] = status.worker.peer.id
+                entry["stage"] = progress.stage
+                entry["computed"] = progress.computed
             else:
                 entry["decode"] = status.worker.peer.id
     return list(found.values())

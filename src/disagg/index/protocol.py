@@ -29,6 +29,7 @@ class MatchRequest(msgspec.Struct, tag=True):
     number: int
     tokens: bytes  # little-endian uint32
     salt: str
+    lora: str | None = None
 
 
 class MatchReply(msgspec.Struct, tag=True):

@@ -52,7 +52,7 @@ class Sidecar:
     def answer(self, request: MatchRequest) -> MatchReply:
         lookups: list[PrefixLookup] = []
         for index in self._indexes.values():
-            lookups += index.look_up(request.tokens, salt=request.salt)
+            lookups += index.look_up(request.tokens, lora=request.lora, salt=request.salt)
         main: list[Match] = [match for lookup in lookups for match in lookup.main()]
         usable = main
         if any(index.hybrid_ranks for index in self._indexes.values()):

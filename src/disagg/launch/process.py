@@ -63,7 +63,7 @@ def run_gateway(config: Config, launched: bool) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from disagg.gateway.server import serve_gateway
 
-    asyncio.run(_until_signalled(functools.partial(serve_gateway, config)))
+    uvloop.run(_until_signalled(functools.partial(serve_gateway, config)))
 
 
 def run_store(config: Config, launched: bool) -> None:

@@ -41,6 +41,15 @@ def server_context(tls: TlsConfig) -> ssl.SSLContext:
     return context
 
 
+def client_context(tls: TlsConfig) -> ssl.SSLContext:
+    """For calling a worker over HTTPS. Raises a SettingError that names the file at fault."""
+    load_credentials(tls)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(Path(tls.authority or tls.certificate).expanduser())
+    context.load_cert_chain(Path(tls.certificate).expanduser(), Path(tls.key).expanduser())
+    return context
+
+
 def _read_certificate(setting: str, file: str) -> bytes:
     path = Path(file).expanduser()
     certificate = _read(setting, path)

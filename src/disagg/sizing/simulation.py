@@ -12,7 +12,7 @@ from disagg.config.schema import RoutingConfig
 from disagg.contract.layout import Group, Layout, TensorSpec
 from disagg.coordinator.registry import Member, Registry
 from disagg.coordinator.router import Hits, Router
-from disagg.errors import OverloadedError, RequestError
+from disagg.errors import OverloadedError
 from disagg.index.changes import Removed, Stored
 from disagg.index.prefixes import PrefixIndex, PrefixLookup
 from disagg.index.rank_blocks import RankBlocks
@@ -115,14 +115,14 @@ class Simulation:
         return member
 
     def _route(self, arrival: Arrival) -> None:
+        if arrival.tokens - 1 > min(self._pool.cache_tokens, _UNBOUNDED):
+            self._result.refusals["too_long"] += 1
+            return
         matches = PrefixLookup(self._index, arrival.blocks).usable()
         try:
             pairing = self._router.pair(pb.PairRequest(prompt_tokens=arrival.tokens), Hits(matches, matches))
         except OverloadedError:
             self._result.refusals["queue_full"] += 1
-            return
-        except RequestError:
-            self._result.refusals["too_long"] += 1
             return
         worker = self._workers.get(pairing.prefill.id)
         if worker is None:  # the prompt has one token, which decode computes

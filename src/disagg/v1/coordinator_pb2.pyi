@@ -163,13 +163,12 @@ class HeartbeatReply(_message.Message):
     def __init__(self) -> None: ...
 
 class PairRequest(_message.Message):
-    __slots__ = ("prompt_tokens", "max_tokens", "model", "choices", "decode_only", "decode", "lost", "failed", "resumed", "weights", "tokens", "cache_salt", "served_name")
+    __slots__ = ("prompt_tokens", "max_tokens", "model", "choices", "decode_only", "lost", "failed", "resumed", "weights", "tokens", "cache_salt", "served_name", "decode")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     DECODE_ONLY_FIELD_NUMBER: _ClassVar[int]
-    DECODE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
@@ -177,12 +176,12 @@ class PairRequest(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     SERVED_NAME_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     max_tokens: int
     model: Model
     choices: int
     decode_only: bool
-    decode: str
     lost: _containers.RepeatedCompositeFieldContainer[Peer]
     failed: Pairing
     resumed: bool
@@ -190,7 +189,8 @@ class PairRequest(_message.Message):
     tokens: bytes
     cache_salt: str
     served_name: str
-    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., choices: _Optional[int] = ..., decode_only: bool = ..., decode: _Optional[str] = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., served_name: _Optional[str] = ...) -> None: ...
+    decode: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., choices: _Optional[int] = ..., decode_only: bool = ..., lost: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., failed: _Optional[_Union[Pairing, _Mapping]] = ..., resumed: bool = ..., weights: _Optional[str] = ..., tokens: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., served_name: _Optional[str] = ..., decode: _Optional[str] = ...) -> None: ...
 
 class Pairing(_message.Message):
     __slots__ = ("handoff_id", "decode", "prefill", "fallback", "local", "weights")
