@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from disagg.config.schema import Config
 from disagg.contract.layout import Layout
-from disagg.v1 import contract_pb2
 from disagg.v1 import coordinator_pb2 as pb
 
 NEW_TOKENS = 6
@@ -87,8 +86,7 @@ def _worker_pairs(workers: Sequence[pb.Worker]) -> list[WorkerPair]:
 
 def _case(number: int, prompt: list[int], pair: WorkerPair) -> Case:
     prefill, decode = pair
-    cut = len(prompt) - 1
-    if cut == 0:
-        return Case(prompt, pb.Pairing(decode=decode.peer))
-    ticket = contract_pb2.Ticket(handoff_id=f"verify-{number}", cut=cut)
-    return Case(prompt, pb.Pairing(prefill=prefill.peer, decode=decode.peer, ticket=ticket))
+    pairing = pb.Pairing(handoff_id=f"verify-{number}", decode=decode.peer)
+    if len(prompt) > 1:
+        pairing.prefill.CopyFrom(prefill.peer)
+    return Case(prompt, pairing)

@@ -10,8 +10,7 @@ import torch
 from disagg.contract.layout import Layout
 from disagg.engines.reference.model.baseline import BaselineSequence, tolerance
 from disagg.engines.reference.model.loading import Model
-from disagg.v1 import worker_pb2 as pb
-from disagg.verify.results import ReferenceComparison
+from disagg.verify.results import GeneratedToken, HandoffAudit, ReferenceComparison
 
 _LARGEST_ERROR = float(np.finfo(np.float32).max)
 
@@ -26,8 +25,8 @@ def compare(
     layout: Layout,
     chunk_tokens: int,
     prompt: Sequence[int],
-    audit: pb.Audit | None,
-    tokens: Sequence[pb.Token],
+    audit: HandoffAudit | None,
+    tokens: Sequence[GeneratedToken],
 ) -> ReferenceComparison:
     """The reference is split at the same chunk ends and cut, and is fed the tokens that were generated."""
     reference = BaselineSequence(model)
@@ -62,17 +61,17 @@ def compare(
     )
 
 
-def _logit_difference(model: Model, token: pb.Token, logits: torch.Tensor) -> _Difference:
+def _logit_difference(model: Model, token: GeneratedToken, logits: torch.Tensor) -> _Difference:
     """Over all logits if the engine showed them, and otherwise in the token's log-probability."""
-    if token.audit_logits:
-        return _tensor_difference(model, token.audit_logits, logits)
+    if token.logits:
+        return _tensor_difference(model, token.logits, logits)
     error = abs(token.logprob - float(logits.log_softmax(-1)[token.id]))
     if math.isnan(error):
         error = _LARGEST_ERROR
     return _Difference(error, error <= tolerance(model.dtype, logits))
 
 
-def _is_greedy(model: Model, token: pb.Token, logits: torch.Tensor) -> bool:
+def _is_greedy(model: Model, token: GeneratedToken, logits: torch.Tensor) -> bool:
     # In half precision the two likeliest tokens are often level, and rounding may pick either.
     slack = 0.0 if model.dtype == torch.float32 else tolerance(model.dtype, logits)
     return bool(logits[token.id] >= logits.max() - slack)

@@ -1,6 +1,23 @@
 """What `disagg verify` finds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GeneratedToken:
+    id: int
+    logprob: float
+    logits: bytes = b""  # of the whole vocabulary, as little-endian float32, if the engine showed them
+
+
+@dataclass(frozen=True)
+class HandoffAudit:
+    """What two workers showed of their caches."""
+
+    prefill_digest: bytes
+    decode_digest: bytes
+    values: Mapping[str, bytes]  # decode's cache at the cut, by "group.tensor"
 
 
 @dataclass(frozen=True)

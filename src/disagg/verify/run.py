@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 from rich.console import Console
@@ -14,14 +14,13 @@ from disagg.config.loading import Loaded
 from disagg.config.schema import ROLES, Config
 from disagg.engines.checkpoint import Checkpoint
 from disagg.errors import DisaggError
-from disagg.gateway.cluster_client import ClusterClient
+from disagg.gateway.direct import DirectClient
 from disagg.launch.cluster import Cluster
 from disagg.launch.interrupts import interruptible
 from disagg.net import wire
 from disagg.net.status import fetch_status
-from disagg.v1 import worker_pb2 as pb
 from disagg.verify.cases import NEW_TOKENS, NEW_TOKENS_WITH_DRAFTS, Case, choose_cases
-from disagg.verify.results import PromptResult, ReferenceComparison, VerifyReport
+from disagg.verify.results import GeneratedToken, HandoffAudit, PromptResult, ReferenceComparison, VerifyReport
 from disagg.verify.trial import trial_config
 
 T = TypeVar("T")
@@ -34,8 +33,9 @@ _IDLE_POLL_SECONDS = 0.1
 @dataclass
 class _CaseOutput:
     case: Case
-    audit: pb.Audit | None = None
-    tokens: list[pb.Token] = field(default_factory=list)
+    audit: HandoffAudit | None = None
+    tokens: list[GeneratedToken] = field(default_factory=list)
+    report: dict[str, Any] = field(default_factory=dict)  # the reply's `disagg`
     error: str | None = None
 
 
@@ -74,37 +74,50 @@ def _track(prompts: Sequence[T], step: str, progress: Console) -> Iterable[T]:
 
 
 async def _generate_all(config: Config, cases: Iterable[Case], length_limit: int) -> list[_CaseOutput]:
-    client = ClusterClient(config)
-    outputs = [await _generate(client, config, case, length_limit) for case in cases]
-    await client.close()
-    return outputs
+    async with DirectClient(config) as client:
+        return [await _generate(client, config, case, length_limit) for case in cases]
 
 
-async def _generate(client: ClusterClient, config: Config, case: Case, length_limit: int) -> _CaseOutput:
+async def _generate(client: DirectClient, config: Config, case: Case, length_limit: int) -> _CaseOutput:
     can_audit = all(config.pool(role).engine == "reference" for role in ROLES)  # vLLM shows no cache or logits
     new_tokens = NEW_TOKENS_WITH_DRAFTS if config.decode.drafts else NEW_TOKENS
-    sampling = pb.Sampling(max_tokens=min(new_tokens, length_limit - len(case.prompt)), ignore_eos=True, logprobs=0)
-    request = pb.GenerateRequest(pairing=case.pairing, tokens=case.prompt, sampling=sampling, audit=can_audit)
-    output = _CaseOutput(case)
+    body = _greedy_body(case.prompt, min(new_tokens, length_limit - len(case.prompt)))
     try:
-        async for reply in client.generate(request):
-            if reply.HasField("audit"):
-                output.audit = reply.audit
-            else:
-                output.tokens.append(reply.token)
+        reply = await client.complete(body, case.pairing, can_audit)
     except DisaggError as error:
-        output.error = str(error)
+        return _CaseOutput(case, error=str(error))
+
+    output = _CaseOutput(case, report=reply.body["disagg"])
+    decode = reply.decode_audit
+    if can_audit and case.pairing.HasField("prefill"):
+        if reply.prefill_audit is None or decode is None:
+            return _CaseOutput(case, error="a worker did not show its cache")
+        output.audit = HandoffAudit(reply.prefill_audit.digest, decode.digest, decode.values)
+    (choice,) = reply.body["choices"]
+    logprobs = choice["logprobs"]["token_logprobs"]
+    for step, token in enumerate(choice["token_ids"]):
+        logits = decode.logits[step] if decode is not None else b""
+        output.tokens.append(GeneratedToken(token, logprobs[step], logits))
     return output
 
 
-def _gateway_agrees(cluster: Cluster, output: _CaseOutput) -> bool:
-    body = {
-        "prompt": output.case.prompt,
-        "max_tokens": len(output.tokens),
+def _greedy_body(prompt: list[int], max_tokens: int) -> dict[str, Any]:
+    """It leaves vLLM no penalty to take from the checkpoint's generation config."""
+    return {
+        "prompt": prompt,
+        "max_tokens": max_tokens,
         "temperature": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
         "ignore_eos": True,
         "return_token_ids": True,
+        "logprobs": 0,
     }
+
+
+def _gateway_agrees(cluster: Cluster, output: _CaseOutput) -> bool:
+    body = _greedy_body(output.case.prompt, len(output.tokens))
     try:
         with httpx.Client(**cluster.gateway_options, timeout=_GATEWAY_TIMEOUT_SECONDS) as client:
             response = client.post("/v1/completions", json=body)
@@ -127,20 +140,22 @@ def _becomes_idle(config: Config) -> bool:
 
 
 def _prompt_result(output: _CaseOutput, comparison: ReferenceComparison | None) -> PromptResult:
-    report = output.tokens[-1].report if output.tokens else pb.Report()
+    def count(name: str) -> int:
+        return output.report.get(name) or 0
+
     return PromptResult(
         prompt_tokens=len(output.case.prompt),
         prefill_worker=output.case.pairing.prefill.id or None,
         decode_worker=output.case.pairing.decode.id,
-        transport=report.transport or None,
-        kv_bytes=report.kv_bytes,
-        state_bytes=report.state_bytes,
-        recomputed_tokens=report.recomputed_tokens,
-        prefill_cached_tokens=report.prefill_cached_tokens,
-        decode_cached_tokens=report.decode_cached_tokens,
-        draft_tokens=report.draft_tokens,
-        accepted_draft_tokens=report.accepted_draft_tokens,
-        store_tokens=report.store_tokens,
+        transport=output.report.get("transport"),
+        kv_bytes=count("kv_bytes"),
+        state_bytes=count("state_bytes"),
+        recomputed_tokens=count("recomputed_tokens"),
+        prefill_cached_tokens=count("prefill_cached_tokens"),
+        decode_cached_tokens=count("decode_cached_tokens"),
+        draft_tokens=count("draft_tokens"),
+        accepted_draft_tokens=count("accepted_draft_tokens"),
+        store_tokens=count("store_tokens"),
         error=output.error,
         comparison=comparison,
     )

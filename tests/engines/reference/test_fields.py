@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from disagg.engines.reference.api.requests import ChatRequest, CompletionRequest
+from disagg.engines.reference.api.requests import MAX_CONTAINERS, ChatRequest, CompletionRequest
 from disagg.errors import RequestError
 
 QUESTION = {"role": "user", "content": "Hi"}
@@ -103,3 +103,16 @@ def test_validation_stops_at_the_first_bad_token_of_a_prompt(prompt):
     with pytest.raises(ValidationError) as refusal:
         TypeAdapter(CompletionRequest.model_fields["prompt"].annotation).validate_python(prompt)
     assert refusal.value.error_count() == 2, "one as strings, and one as token ids"
+
+
+@pytest.mark.parametrize("item", [[], {}], ids=["arrays", "objects"])
+def test_a_body_of_too_many_containers_is_refused_unparsed_even_in_an_ignored_field(item):
+    most = MAX_CONTAINERS - 4  # the body, its messages, the one message, and the list itself
+    parse(ChatRequest, user="\\", metadata=[item] * most)
+    with pytest.raises(RequestError, match=f"limit of {MAX_CONTAINERS} JSON arrays and objects"):
+        parse(ChatRequest, user="\\", metadata=[item] * (most + 1))
+
+
+def test_brackets_and_quotes_in_text_are_not_containers():
+    text = '{"a": ["\\", [{' * MAX_CONTAINERS
+    assert parse(CompletionRequest, prompt=text).prompt == [text]

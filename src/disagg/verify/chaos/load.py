@@ -10,7 +10,7 @@ from typing import Any, Literal
 import httpx
 from httpx_sse import EventSource, aconnect_sse
 
-from disagg.v1 import worker_pb2 as pb
+from disagg.verify.results import GeneratedToken
 
 NEW_TOKENS = 8
 _HANG_UP_SHARE = 0.1  # of requests
@@ -52,14 +52,14 @@ class LoadGenerator:
         self.outcomes[outcome] += 1
         self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - started_at)
 
-    def answers(self) -> Iterator[tuple[list[int], list[pb.Token]]]:
+    def answers(self) -> Iterator[tuple[list[int], list[GeneratedToken]]]:
         """Each answer that no other extends, once with its least log-probabilities and once with its greatest."""
         extended = {(prompt_index, tokens[:-1]) for prompt_index, tokens in self._min_logprobs}
         for prompt_index, tokens in sorted(self._min_logprobs.keys() - extended):
             for logprobs in (self._min_logprobs, self._max_logprobs):
                 answer = []
                 for length, token in enumerate(tokens, start=1):
-                    answer.append(pb.Token(id=token, logprob=logprobs[prompt_index, tokens[:length]]))
+                    answer.append(GeneratedToken(id=token, logprob=logprobs[prompt_index, tokens[:length]]))
                 yield self._prompts[prompt_index], answer
 
     def _random_body(self, prompt_index: int, full_handoff: bool) -> dict[str, Any]:

@@ -3,14 +3,16 @@
 Ignoring a field could give a wrong answer in silence. So each part of a body declares the fields that it obeys, and
 lists those that cannot change an answer. Any other field is refused by name, unless it is null.
 
-Only the first fault is reported, so every list and map stops at its first. pydantic would gather them all, and holds
-the interpreter's lock while it does.
+pydantic holds the interpreter's lock, so even on a thread of its own it can stall a worker for seconds. Two things take
+it that long: gathering every fault of a long list, so each list stops at its first; and building millions of arrays and
+objects, so their number is limited.
 """
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
@@ -18,6 +20,7 @@ from disagg.engines.reference.api.tokens import Sampling
 from disagg.errors import RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_CONTAINERS = 2**16  # JSON arrays and objects in a body
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 
@@ -117,6 +120,8 @@ class ModelRequest(_Body):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if len(body) > MAX_CONTAINERS and _count_containers(body) > MAX_CONTAINERS:
+            raise RequestError(f"The body is over the limit of {MAX_CONTAINERS} JSON arrays and objects.")
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
@@ -307,6 +312,15 @@ def has_messages(body: bytes) -> bool:
         return bool(msgspec.json.decode(body, type=_Messages).messages)
     except (ValueError, RecursionError):
         return False
+
+
+def _count_containers(body: bytes) -> int:
+    """The opening brackets and braces that are not within strings."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    characters = np.frombuffer(unescaped, np.uint8)
+    is_in_string = np.logical_xor.accumulate(characters == ord('"'))
+    is_opening = (characters == ord("[")) | (characters == ord("{"))
+    return int(np.count_nonzero(is_opening & ~is_in_string))
 
 
 def _describe(error: ValidationError) -> RequestError:
