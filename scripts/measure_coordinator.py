@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.commands import started, write_config
 
-from disagg import Group, Layout, SecurityConfig, Slice, TensorSpec
+from disagg import Group, Layout, SecurityConfig, Slice, TensorSpec, Ticket
 from disagg.index import sockets
 from disagg.net import rpc, wire
 from disagg.net.addresses import reserve
@@ -85,7 +85,8 @@ async def hand_off(stub, workers, holders, due):
     stem = random.randrange(len(STEMS))
     tokens = STEMS[stem].tobytes() + rng.bytes(4 * (TOKENS - SHARED))
     pairing = (await stub.Pair(pb.PairRequest(prompt_tokens=TOKENS, tokens=tokens))).pairing
-    reply = await stub.Validate(pb.ValidateRequest(ticket=pairing.ticket, source=SIDE, destination=SIDE))
+    ticket = wire.encode_ticket(Ticket(pairing.handoff_id, TOKENS - 1))
+    reply = await stub.Validate(pb.ValidateRequest(ticket=ticket, source=SIDE, destination=SIDE))
     assert pairing.HasField("prefill") and not reply.HasField("failure")  # noqa: PT018
     seconds = time.monotonic() - due
     known = holders.setdefault(stem, set())

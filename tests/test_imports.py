@@ -28,4 +28,4 @@ def test_the_library_loads_neither_transformers_nor_the_web_stack():
     assert result.returncode == 0, result.stderr
     loaded = set(result.stdout.split())
     assert {"disagg.transfer.agent", "disagg.kda.replay"} <= loaded
-    assert not loaded & {"transformers", "fastapi", "starlette", "uvicorn", "httpx", "disagg.engines"}
+    assert not loaded & {"transformers", "fastapi", "starlette", "uvicorn", "aiohttp", "httpx", "disagg.engines"}

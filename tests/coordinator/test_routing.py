@@ -7,7 +7,7 @@ from disagg import ConfigError
 from disagg.config.schema import RoutingConfig
 from disagg.coordinator.registry import PARTNERS, Registry
 from disagg.coordinator.router import Hits, Router
-from disagg.errors import RequestError, UnavailableError
+from disagg.errors import UnavailableError
 from disagg.index.prefixes import Match
 from disagg.net import wire
 from disagg.v1 import coordinator_pb2 as pb
@@ -69,19 +69,26 @@ def test_a_decode_worker_left_alone_is_told_why():
     assert "float16 on the source" in pairs(cluster(d0={}, p0={"dtype": "float16"}))[0].fallback
 
 
-@pytest.mark.parametrize(("tokens", "local", "cut"), [(1, 0, None), (2, 0, 1), (8, 8, None), (9, 8, 8)])
-def test_the_cut_leaves_decode_one_token_and_short_prompts_stay_local(tokens, local, cut):
+@pytest.mark.parametrize(
+    ("tokens", "local", "why"), [(1, 0, "one token"), (2, 0, None), (8, 8, "local_prefill_tokens"), (9, 8, None)]
+)
+def test_a_short_prompt_stays_local_and_says_why(tokens, local, why):
     (pairing,) = pairs(cluster(p0={}, d0={}), tokens=tokens, local_prefill_tokens=local)
-    assert (pairing.ticket.cut if pairing.HasField("ticket") else None) == cut
+    assert pairing.HasField("prefill") == (why is None)
+    assert why in pairing.local if why else not pairing.HasField("local")
     assert not pairing.HasField("fallback")
 
 
-def test_a_request_goes_only_where_it_fits():
-    assert names(pairs(cluster(p0={"max_tokens": 98}, p1={}, d0={"max_tokens": 109}, d1={}), 2)) == {"p1": 2, "d1": 2}
-    with pytest.raises(RequestError, match=r"prefill\.cache_size allows at most 65"):
-        pairs(cluster(p0={"max_tokens": 64}, d0={}))
-    with pytest.raises(RequestError, match="maximum context length is 109 tokens, but the request needs 110"):
-        pairs(cluster(p0={}, d0={"max_tokens": 109}))
+def test_a_request_goes_where_it_fits_and_otherwise_to_the_largest_workers():
+    workers = {"p0": {"max_tokens": 98}, "p1": {}, "d0": {"max_tokens": 109}, "d1": {}}
+    assert names(pairs(cluster(**workers), 2)) == {"p1": 2, "d1": 2}
+    assert names(pairs(cluster(**workers), 2, tokens=5000)) == {"p1": 2, "d1": 2}  # which know its true length
+
+
+def test_tokens_are_wanted_only_if_they_could_change_the_route():
+    assert not Router(cluster(p0={}, d0={}), RoutingConfig(), str).wants_tokens()
+    assert Router(cluster(p0={}, p1={}, d0={}), RoutingConfig(), str).wants_tokens()
+    assert Router(cluster(p0={}, d0={}), RoutingConfig(local_prefill_tokens=8), str).wants_tokens()
 
 
 def test_a_gateway_for_another_model_is_refused():

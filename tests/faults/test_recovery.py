@@ -13,17 +13,17 @@ from support.oracle import assert_as_generate, generate, prompt_of
 from support.steps import held_at_step
 from support.waiting import eventually
 
-from disagg import ConfigError
+from disagg import ConfigError, PeerLostError
 from disagg.config.schema import Config
 from disagg.config.values import split_address
 from disagg.coordinator.server import serve_coordinator
 from disagg.engines.reference.worker.engine import ReferenceEngine
 from disagg.engines.reference.worker.server import serve_worker
-from disagg.gateway.cluster_client import ClusterClient, RetryableHandoffError
+from disagg.gateway.direct import DirectClient
+from disagg.gateway.failures import FailedHandoffError
 from disagg.net.addresses import bind
-from disagg.v1 import contract_pb2, coordinator_pb2, worker_pb2
+from disagg.v1 import coordinator_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
-from disagg.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 
 PROMPT, COLD = prompt_of(65), {"prefix_cache": False}
 
@@ -126,44 +126,32 @@ def test_a_client_that_hangs_up_frees_both_sides_of_an_idle_cluster(cluster, rol
     eventually(cluster.is_idle)
 
 
-def test_a_ticket_for_a_worker_that_has_restarted_on_its_port_is_stale(llama):
+def complete_directly(cluster, pairing):
+    """As `disagg verify` does, with no retry."""
+
+    async def complete():
+        async with DirectClient(cluster.config) as client:
+            return await client.complete(greedy(PROMPT, 8), pairing)
+
+    return cluster.run(complete())
+
+
+@pytest.mark.parametrize(("role", "error"), [("prefill", FailedHandoffError), ("decode", PeerLostError)])
+def test_a_pairing_with_a_worker_that_has_gone_or_restarted_on_its_port_is_stale(llama, role, error):
     with (
-        LocalCluster(llama, prefill={"address": free_address()}, transfer={"on_failure": "fail"}) as cluster,
+        LocalCluster(llama, **{role: {"address": free_address()}}) as cluster,
         open_channel(cluster.config.coordinator.address) as channel,
     ):
-        old = CoordinatorStub(channel).Pair(coordinator_pb2.PairRequest(prompt_tokens=9)).pairing
-        cluster.stop("prefill-0")
-        cluster.add_worker("prefill", "prefill-0")
-        request = worker_pb2.PrefillRequest(ticket=old.ticket, incarnation=old.prefill.incarnation, tokens=range(9))
-        assert "it is stale" in PrefillStub(open_channel(old.prefill.address)).Prefill(request).failure.message
-        cluster.await_state("prefill-0", "ready")
-        assert assert_as_generate(llama, PROMPT, cluster.complete(PROMPT))["recomputed_tokens"] == 1
-
-        old.ClearField("ticket")  # as a careless proxy might
-        request = worker_pb2.GenerateRequest(pairing=old, tokens=range(9))
-        (reply,) = DecodeStub(open_channel(old.decode.address)).Generate(request)
-        assert (reply.failure.kind, reply.failure.violation) == (contract_pb2.Failure.KIND_CONTRACT, "END_MISMATCH")
+        old = CoordinatorStub(channel).Pair(coordinator_pb2.PairRequest(prompt_tokens=len(PROMPT))).pairing
+        cluster.stop(f"{role}-0")
+        with pytest.raises(error, match=f"{role}-0 was lost"):
+            complete_directly(cluster, old)
+        cluster.add_worker(role, f"{role}-0")
+        cluster.await_state(f"{role}-0", "ready")
+        with pytest.raises(error, match="it has restarted since the request was paired"):
+            complete_directly(cluster, old)
         assert cluster.is_idle()
-
-
-def test_a_direct_caller_of_the_workers_is_told_that_its_handoff_failed(llama):
-    """`disagg verify` is such a caller. It retries nothing, and must not take the failure for a token."""
-
-    async def generate(config, pairing):
-        client = ClusterClient(config)
-        try:
-            return [
-                reply async for reply in client.generate(worker_pb2.GenerateRequest(pairing=pairing, tokens=PROMPT))
-            ]
-        finally:
-            await client.close()
-
-    with LocalCluster(llama) as cluster, open_channel(cluster.config.coordinator.address) as channel:
-        pairing = CoordinatorStub(channel).Pair(coordinator_pb2.PairRequest(prompt_tokens=len(PROMPT))).pairing
-        cluster.stop("prefill-0")
-        with pytest.raises(RetryableHandoffError, match=r"was lost|did not answer"):
-            cluster.run(generate(cluster.config, pairing))
-        eventually(cluster.is_idle)
+        assert assert_as_generate(llama, PROMPT, cluster.complete(PROMPT))["recomputed_tokens"] == 1
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

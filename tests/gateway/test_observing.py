@@ -45,6 +45,8 @@ def test_a_handoff_shows_while_it_moves_and_is_counted_after(kimi, monkeypatch):
             watch.send_signal(signal.SIGINT)
             assert watch.wait() == 0
         report, after = reply.result().json()["disagg"], scrape(cluster)
+        cluster.complete(prompt_of(65), 5, stream=True)
+        streamed = scrape(cluster)
 
     assert moving == {
         "id": report["handoff_id"],
@@ -59,6 +61,7 @@ def test_a_handoff_shows_while_it_moves_and_is_counted_after(kimi, monkeypatch):
     assert [after["blocks", "pinned", worker] for worker in ("prefill-0", "decode-0")] == [0, 0]
     assert after["transport_in_use", "shm", "decode-0"] == after["handoffs_total", "shm"] == 1
     assert (after["handoff_bytes_total", "kv"], after["handoff_messages_total",]) == (report["kv_bytes"], 15)
-    assert (after["time_to_first_token_seconds_count",], after["inter_token_latency_seconds_count",]) == (1, 4)
+    assert after["time_to_first_token_seconds_count",] == 0, "a whole reply shows no token's time"
+    assert (streamed["time_to_first_token_seconds_count",], streamed["inter_token_latency_seconds_count",]) == (1, 4)
     for stage in ("queue", "prefill", "transfer", "commit"):
         assert after["handoff_stage_seconds_sum", stage] == report[f"{stage}_ms"] / 1e3

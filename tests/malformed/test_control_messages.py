@@ -8,7 +8,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.channels import open_channel
-from support.local import LocalCluster
+from support.local import LocalCluster, greedy
 from support.oracle import assert_as_generate, prompt_of
 from support.pools import Worker, attention, layout, recurrent
 from support.raw_peer import RawPeer
@@ -19,16 +19,15 @@ from disagg.config.loading import load_config
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
 from disagg.net import wire
-from disagg.v1 import contract_pb2, coordinator_pb2, transfer_pb2, worker_pb2
+from disagg.v1 import contract_pb2, coordinator_pb2, transfer_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.transfer_pb2_grpc import TransferStub
-from disagg.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 
 LAYOUT = layout(attention(), attention("window", (4,), window=12), recurrent())
 SOURCE = Worker(LAYOUT)
 KV_SLICE = SOURCE.slice(SOURCE.tables(32), 32)
 # A changed address could name any host. UCX's own address is parsed by UCX, not by us.
-LEFT_ALONE = {"address", "transfer_addresses", "http_address", "ucx_address"}
+LEFT_ALONE = {"address", "transfer_addresses", "url", "ucx_address"}
 INTEGERS = st.sampled_from([0, 1, -1, 2, 3, 7, 31, 33, 255, 2**16, 2**31 - 1, -(2**31)])
 VALUES = {
     Field.CPPTYPE_INT32: INTEGERS,
@@ -39,6 +38,7 @@ VALUES = {
     Field.CPPTYPE_DOUBLE: st.sampled_from([0.0, -1.0, 1e-320, 1e308, math.inf, math.nan]),
     Field.CPPTYPE_STRING: st.sampled_from(["", "state", "full", "k", "mla", "int8", "token", "\n%s{}"]),
 }
+JSON_VALUES = VALUES[Field.CPPTYPE_INT64] | VALUES[Field.CPPTYPE_STRING] | st.sampled_from([None, True, 0.5, [], {}])
 BLOCK_LISTS = st.lists(VALUES[Field.CPPTYPE_INT64], max_size=6).map(
     lambda ids: b"".join(block.to_bytes(8, "little", signed=True) for block in ids)
 )
@@ -102,14 +102,12 @@ def test_declarations_to_the_coordinator(coordinator, data):
 
 
 @settings(examples, max_examples=40)
-@given(st.data())
-def test_requests_to_the_workers(coordinator, data):
-    pairing = coordinator.Pair(coordinator_pb2.PairRequest(prompt_tokens=9, max_tokens=2)).pairing
-    sound = worker_pb2.GenerateRequest(pairing=pairing, tokens=range(9), sampling={"max_tokens": 2, "seed": 1})
-    with open_channel(pairing.decode.address) as channel:
-        assert next(DecodeStub(channel).Generate(spoilt(sound, data), timeout=60)).WhichOneof("result")
-    with open_channel(pairing.prefill.address) as channel:
-        assert PrefillStub(channel).Prefill(spoilt(wire.prefill_request(sound), data), timeout=60).HasField("failure")
+@given(st.sampled_from(["handoff_id", "gateway", "prompts", "choices", "is_fallback", "audit"]), JSON_VALUES)
+def test_assignments_to_a_decode_worker(cluster, name, value):
+    assignment = {"handoff_id": "a", "gateway": "b", name: value}
+    body = greedy(prompt_of(9), 2) | {"kv_transfer_params": {"disagg": assignment}}
+    response = cluster.http.post(cluster.worker("decode-0")["url"] + "/v1/completions", json=body)
+    assert response.status_code == 200 or response.json()["error"]["param"] == "kv_transfer_params"
 
 
 def test_greetings_and_notes_to_an_agent(agent):

@@ -20,7 +20,7 @@ from disagg.net import rpc
 from disagg.v1 import coordinator_pb2, transfer_pb2, worker_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 from disagg.v1.transfer_pb2_grpc import TransferStub
-from disagg.v1.worker_pb2_grpc import DecodeStub, MonitorStub
+from disagg.v1.worker_pb2_grpc import MonitorStub
 
 PROMPT = prompt_of(20)
 
@@ -43,7 +43,7 @@ def codes_at_every_port(cluster, **security):
     calls = {
         cluster.config.coordinator.address: lambda c: CoordinatorStub(c).Status(coordinator_pb2.StatusRequest()),
         workers["prefill"]: lambda c: MonitorStub(c).GetLoad(worker_pb2.LoadRequest()),
-        workers["decode"]: lambda c: list(DecodeStub(c).Generate(worker_pb2.GenerateRequest())),
+        workers["decode"]: lambda c: MonitorStub(c).GetLoad(worker_pb2.LoadRequest()),
         cluster.engines["prefill-0"].agent.address: lambda c: TransferStub(c).Connect(transfer_pb2.Hello()),
     }
     codes = set()
@@ -70,6 +70,11 @@ def test_a_token_guards_every_grpc_port_and_a_key_every_route_but_health(llama):
                 refused = [stranger.post("/v1/completions"), *map(stranger.get, ("/v1/models", "/status", "/metrics"))]
                 assert {response.status_code for response in refused} == {401}
                 assert stranger.get("/health").status_code == 200
+
+        for worker in cluster.status()["workers"]:
+            for key in ("sesame", "key"):  # a worker's own key is neither
+                headers = {"Authorization": f"Bearer {key}"}
+                assert httpx.get(f"{worker['url']}/v1/models", headers=headers, trust_env=False).status_code == 401
 
         cluster.config = cluster.config.model_copy(update={"security": SecurityConfig(token="wrong")})
         cluster.add_worker("decode", "decode-stranger")

@@ -12,12 +12,14 @@ from support.pools import Worker, layout
 
 from disagg import ConfigError, ContractError, CoordinatorControl, Ticket, Violation, __version__
 from disagg.config.schema import Config
-from disagg.engines.membership import Membership
 from disagg.errors import PeerLostError, UnavailableError
-from disagg.gateway.cluster_client import ClusterClient
+from disagg.gateway.coordinator_client import CoordinatorClient
+from disagg.gateway.workers import Workers
 from disagg.net import rpc, versions
 from disagg.net.status import fetch_status
-from disagg.v1 import coordinator_pb2, worker_pb2
+from disagg.transfer.registration import Registration
+from disagg.transfer.reports import Reporter
+from disagg.v1 import coordinator_pb2
 from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 
 RELEASED_METHODS = {"Coordinator": ["Register", "Status", "Validate"], "Transfer": ["Connect"], "Decode": ["Generate"]}
@@ -65,8 +67,10 @@ def test_a_worker_and_a_command_stop_at_a_coordinator_of_another_version(other):
     config = Config(coordinator={"address": address})
 
     async def register():
-        membership = Membership(coordinator_pb2.Worker(), address, rpc.Network.of(config), coordinator_pb2.Load)
-        await asyncio.wait_for(membership.run(), 60)
+        where = {"coordinator": address, "address": "127.0.0.1:0", "key": "address"}
+        network = rpc.Network.of(config)
+        registration = Registration(coordinator_pb2.Worker(), coordinator_pb2.Load, Reporter(), network, **where)
+        await asyncio.wait_for(registration.run(), 60)
 
     with names_both(ConfigError, version):
         asyncio.run(register())
@@ -78,13 +82,17 @@ def test_the_gateway_names_the_version_of_a_coordinator_or_a_worker(other, caplo
     address, version = other
 
     async def call():
-        client = ClusterClient(Config(coordinator={"address": address}))
+        config = Config(coordinator={"address": address})
+        channels = rpc.Channels(rpc.Network.of(config))
+        client = CoordinatorClient(config, channels)
+        workers = Workers(config, channels)
         for _ in range(2):
             with names_both(UnavailableError, version):
                 await client.status(refresh=False)
         with names_both(PeerLostError, version):
-            await anext(client.generate(worker_pb2.GenerateRequest(pairing={"decode": {"address": address}})))
-        await client.close()
+            await workers.watch(coordinator_pb2.Peer(address=address)).until_open()
+        await workers.close()
+        await channels.close()
 
     asyncio.run(call())
     assert caplog.text.count(f"runs disagg {version}") == 1
@@ -118,8 +126,8 @@ def test_every_server_refuses_a_caller_of_another_version_or_of_none(llama, capl
         coordinator = cluster.config.coordinator.address
         methods = {
             coordinator: "Coordinator/Status",
-            cluster.worker("prefill-0")["address"]: "Prefill/Prefill",
-            cluster.worker("decode-0")["address"]: "Decode/Generate",
+            cluster.worker("prefill-0")["address"]: "Monitor/Watch",
+            cluster.worker("decode-0")["address"]: "Monitor/GetLoad",
             cluster.engines["prefill-0"].agent.address: "Transfer/Connect",
         }
         for address, method in methods.items():

@@ -2,20 +2,19 @@
 
 import logging
 
-from disagg import ContractError, DisaggError, PeerLostError
-from disagg.config.schema import RoutingConfig
+from disagg import ContractError, DisaggError, HandoffCancelledError, PeerLostError
+from disagg.config.schema import Config, RoutingConfig
 from disagg.contract.route import Route
 from disagg.contract.validation import validate
 from disagg.coordinator.registry import Registry
 from disagg.coordinator.router import Router
 from disagg.gateway.attempts import Attempts
-from disagg.net import wire
 from disagg.v1 import coordinator_pb2
-from disagg.v1 import worker_pb2 as pb
 from simulation.model import LONGEST, next_token
-from simulation.workers import Decode, Prefill
+from simulation.workers import Body, Decode, Prefill
 from simulation.world import STALL, Process, Wire, World
 
+CONFIG = Config(recovery={"retries": 3})
 KINDS = (("full",), ("full", "window"), ("full", "state"))
 STORM_SECONDS, RESUME_SECONDS = 0.4, 30.0
 BROKEN_CONTRACTS = ("short send", "short slice", "flipped bit", "revoked source", "repeated message")
@@ -67,15 +66,21 @@ class Client:
     """One request in the gateway. `outcome` is "answered", "cancelled" or its error."""
 
     def __init__(self, cluster, prompt, count):
-        self._cluster, self._world, self.tokens, self._length = cluster, cluster.world, prompt, len(prompt) + count
-        job = pb.GenerateRequest(tokens=prompt, sampling=pb.Sampling(max_tokens=count))
-        self.attempts, self.outcome, self._call = Attempts(job, coordinator_pb2.Model(), 3), None, None
+        self.tokens = prompt
+        self.attempts = Attempts(CONFIG, coordinator_pb2.PairRequest(prompt_tokens=len(prompt)))
+        self.outcome = None
+        self._cluster = cluster
+        self._world = cluster.world
+        self._length = len(prompt) + count
+        self._calls = []
+        self._is_committed = False
 
     def pair(self, since=None):
         def paired(offered):
-            call.hang_up(0)
-            if self.attempts.begin(offered):
-                self._generate()
+            self._hang_up()
+            offered = offered or self.attempts.without_coordinator()
+            if offered:
+                self._exchange(self.attempts.begin(offered))
             elif self._world.now - since > RESUME_SECONDS:
                 self.end(PeerLostError("no other worker took over"))
             else:
@@ -94,39 +99,65 @@ class Client:
         self._world.require(not self.outcome, "a request ended twice")
         self.outcome = outcome
         self._world.counts[f"request {outcome if isinstance(outcome, str) else 'failed'}"] += 1
-        if self._call:
-            self._call.hang_up(0)
+        self._hang_up()
 
     def _dial(self, process, on_closed):
-        self._call = Wire(self._cluster.gateway, process)
-        self._call.on_closed[0] = on_closed
-        return self._call
+        call = Wire(self._cluster.gateway, process)
+        call.on_closed[0] = on_closed
+        self._calls.append(call)
+        return call
 
-    def _generate(self):
-        (job := pb.GenerateRequest()).CopyFrom(self.attempts.job)
-        decode = self._cluster.processes[job.pairing.decode.id]
-        call = self._dial(decode, lambda: self._resume(PeerLostError("decode was lost")))
-        call.send(0, lambda: decode.generate(job, call, self._hear))
+    def _hang_up(self):
+        while self._calls:
+            self._calls.pop().hang_up(0)
+
+    def _exchange(self, pairing):
+        """Both workers get the request at once."""
+        self._is_committed = False
+        body = Body(pairing, self.tokens, self._length)
+        decode = self._cluster.processes[pairing.decode.id]
+        decode_call = self._dial(decode, lambda: self._resume(PeerLostError("decode was lost")))
+        decode_call.send(0, lambda: decode.generate(body, decode_call, self._hear_decode))
+        if not pairing.HasField("prefill"):
+            return
+        prefill = self._cluster.processes[pairing.prefill.id]
+        prefill_call = self._dial(prefill, lambda: self._hear_prefill(PeerLostError("prefill was lost")))
+        prefill_call.send(0, lambda: prefill.prefill(body, prefill_call, self._hear_prefill))
+        if self._world.happens("repeated message", 0.02):
+            copy = self._dial(prefill, None)
+            copy.send(0, lambda: prefill.prefill(body, copy, lambda _: None))
 
     def _resume(self, error):
-        self._call.hang_up(0)
+        self._hang_up()
         self._world.counts["resume"] += 1
-        self.pair() if self.attempts.decode_lost(error) else self.end(error)
+        self.pair() if self.attempts.decode_lost() else self.end(error)
 
-    def _hear(self, reply):
-        if reply.HasField("retry"):
-            self._call.hang_up(0)
-            self.attempts.handoff_failed(wire.decode_failure(reply.retry))
-            self.pair()
-        elif reply.HasField("failure"):
-            error = wire.decode_failure(reply.failure)
-            self._resume(error) if isinstance(error, PeerLostError) else self.end(error)
+    def _handoff_failed(self, error):
+        if isinstance(error, ContractError):
+            self.end(error)
+            return
+        self._hang_up()
+        self.attempts.handoff_failed(error)
+        self.pair()
+
+    def _hear_prefill(self, error):
+        if error and not self._is_committed and not isinstance(error, HandoffCancelledError):
+            self._handoff_failed(error)
+
+    def _hear_decode(self, kind, value):
+        if kind == "committed":
+            self._is_committed = True
+        elif kind == "failed":
+            self._handoff_failed(value)
+        elif kind == "stale":
+            self._resume(value)
         else:
-            self._world.require(reply.token.id == next_token(self.tokens), "a client got a wrong token")
-            self.tokens = [*self.tokens, reply.token.id]
-            self.attempts.deliver(reply.token)
-            self._world.require(bool(reply.token.finish_reason) == (len(self.tokens) == self._length), "a wrong length")
-            if reply.token.finish_reason:
+            self._world.require(value == next_token(self.tokens), "a client got a wrong token")
+            self.tokens = [*self.tokens, value]
+            self.attempts.progressed()
+            self.attempts.description.prompt_tokens = len(self.tokens)
+            self._world.require((kind == "last token") == (len(self.tokens) == self._length), "a wrong length")
+            if kind == "last token":
                 self.end("answered")
 
 
@@ -208,8 +239,8 @@ def simulate(seed):
         last = cluster.request(0, stem)
         world.run()
         cluster.check_rest()
-        is_well = last.outcome == "answered" and last.attempts.job.pairing.HasField("prefill")
-        world.require(is_well, f"after the faults a request got {last.outcome}, {last.attempts.job.pairing.fallback}")
+        is_well = last.outcome == "answered" and last.attempts.pairing.HasField("prefill")
+        world.require(is_well, f"after the faults a request got {last.outcome}, {last.attempts.pairing.fallback}")
     except Exception as error:
         raise AssertionError(f"seed {seed}: {world.violation or repr(error)}") from error
     finally:

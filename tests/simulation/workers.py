@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from disagg import ContractError, HandoffCancelledError, HandoffError, HandoffTimeoutError, PeerLostError, Slice
+from disagg import HandoffCancelledError, HandoffError, PeerLostError, Slice, Ticket
 from disagg.config.schema import DecodeConfig
 from disagg.contract.states import State
 from disagg.engines.reference.cache.block_table import BlockTable
@@ -17,7 +17,6 @@ from disagg.transfer.link import Link
 from disagg.transfer.offers import Offers
 from disagg.transfer.receive import ClaimedBlocks, Receive
 from disagg.v1 import coordinator_pb2, transfer_pb2
-from disagg.v1 import worker_pb2 as pb
 from simulation.channel import Channel
 from simulation.model import LONGEST, Model, layout_for, next_token
 from simulation.world import STALL, Process, Wire
@@ -126,14 +125,27 @@ class Worker(Process):
         call.send(0, lambda: coordinator.join(self.description, call))
 
 
+@dataclass(frozen=True)
+class Body:
+    """What the gateway sends to both workers."""
+
+    pairing: coordinator_pb2.Pairing
+    tokens: list[int]
+    length: int  # with the answer
+
+    @property
+    def ticket(self):
+        return Ticket(self.pairing.handoff_id, len(self.tokens) - 1)
+
+
 @dataclass(eq=False)
 class Job:
-    request: pb.PrefillRequest
-    call: Wire
+    body: Body
     table: BlockTable
     send: Joint | None = None
-    reply: object = None
-    is_computing: bool = False
+    is_requested: bool = False
+    is_offered: bool = False
+    is_computed: bool = False
 
 
 class Prefill(Worker):
@@ -148,23 +160,28 @@ class Prefill(Worker):
             raise PeerLostError("the coordinator did not validate")
         coordinator.validate(ticket, source, destination)
 
-    def prefill(self, request, call, answer):
+    def prefill(self, body, call, answer):
         def reply(error):
             self.cache.release(job.table)
             self.jobs.remove(job)
             call.send(1, lambda: answer(error))
 
-        self.jobs.append(job := Job(request, call, BlockTable()))
-        job.reply, call.on_closed[1] = (
-            reply,
-            lambda: job in self.jobs and (job.send.cancel if job.send else reply)(None),
-        )
-        if request.incarnation != self.peer.incarnation:
-            reply(PeerLostError("the ticket is stale"))
+        def requested():
+            job.is_requested = True
+
+        if body.pairing.prefill.incarnation != self.peer.incarnation:
+            call.send(1, lambda: answer(PeerLostError("it has restarted")))
+            return
+        job = Job(body, BlockTable())
+        self.jobs.append(job)
+        job.send = Joint(self, [rank.offers.expect(body.ticket) for rank in self.ranks], reply)
+        job.send.parts[0].requested.add_done_callback(lambda _: self.after(0, requested))
+        call.on_closed[1] = job.send.cancel
 
     def settle(self):
-        if not self._computing and (job := next((j for j in self.jobs if not j.send or j.is_computing), None)):
-            self._take_turn(job)
+        waiting = [job for job in self.jobs if job.is_requested and not job.is_computed]
+        if waiting and not self._computing:
+            self._take_turn(waiting[0])
         if not self._timer_is_set and any(rank.offers.live for rank in self.ranks):
             self._timer_is_set = True
             self.after(QUEUE_TIMEOUT, self._expire)
@@ -176,8 +193,9 @@ class Prefill(Worker):
             rank.offers.expire(QUEUE_TIMEOUT)
 
     def _take_turn(self, job):
-        ticket, tokens, table = wire.decode_ticket(job.request.ticket), list(job.request.tokens), job.table
-        if not job.send:
+        ticket, tokens, table = job.body.ticket, job.body.tokens, job.table
+        has_failed = job.send.error or any(send.done() for send in job.send.parts)
+        if not job.is_offered and not has_failed:
             if not self.cache.admit(table, tokens, ticket.cut, ticket.cut):
                 return
             skip = ticket.cut if self.world.happens("short slice", 0.03) else 0
@@ -185,10 +203,10 @@ class Prefill(Worker):
             pin = BlockPin(self.cache, kv_slice, table.root, tokens)
             sends = [rank.offers.offer(ticket, kv_slice, table.computed, pin, lambda: None) for rank in self.ranks]
             self.cluster.sends.setdefault(ticket, []).append(sends)
-            job.send, job.is_computing = Joint(self, sends, job.reply), True
-        stop = self.cache.chunk_end(table, ticket.cut, 5) if table.computed < ticket.cut else 0
-        if job.send.error or not stop:
-            job.is_computing = False
+            job.is_offered = True
+        stop = self.cache.chunk_end(table, ticket.cut, 5) if not has_failed and table.computed < ticket.cut else 0
+        if not stop:
+            job.is_computed = True
             if self.world.happens("revoked source", 0.1):
                 self.after(self.world.latency(), lambda: self.cache.release(table))
             self.after(0, lambda: None)  # the next job's turn
@@ -207,7 +225,7 @@ class Prefill(Worker):
 
 @dataclass(eq=False, kw_only=True)
 class Generation(Request):
-    job: pb.GenerateRequest
+    body: Body
     call: Wire
     answer: object
     receive: Joint | None = None
@@ -222,12 +240,11 @@ class Decode(Worker):
         links = [rank.dial(address) for rank in self.ranks for address in prefill.transfer_addresses[:1]]
         links[-1].add_done_callback(lambda link: answer(link.exception()))
 
-    def generate(self, job, call, answer):
-        tokens, remote = list(job.tokens), job.pairing.HasField("prefill")
-        length = len(tokens) + job.sampling.max_tokens
-        request = Generation(tokens, BlockTable(), remote, length, job=job, call=call, answer=answer)
-        if job.pairing.decode.incarnation != self.peer.incarnation:
-            self._reply(request, failure=wire.encode_failure(PeerLostError("it has restarted")))
+    def generate(self, body, call, answer):
+        remote = body.pairing.HasField("prefill")
+        request = Generation(list(body.tokens), BlockTable(), remote, body.length, body=body, call=call, answer=answer)
+        if body.pairing.decode.incarnation != self.peer.incarnation:
+            self._reply(request, "stale", PeerLostError("it has restarted"))
         else:
             self.scheduler.add(request)
             call.on_closed[1] = lambda: request.receive.cancel() if request.receive else self.scheduler.remove(request)
@@ -243,31 +260,18 @@ class Decode(Worker):
             {request.table: 1 for request in (*self.scheduler.requests, *(self._step.requests if self._step else ()))}
         )
 
-    def _reply(self, request, **reply):
-        request.call.send(1, lambda: request.answer(pb.GenerateReply(**reply)))
+    def _reply(self, request, kind, value=None):
+        request.call.send(1, lambda: request.answer(kind, value))
 
     def _fetch(self, request):
-        pairing, table = request.job.pairing, request.table
-        ticket, prefill = wire.decode_ticket(pairing.ticket), self.cluster.processes[pairing.prefill.id]
+        pairing, ticket, table = request.body.pairing, request.body.ticket, request.table
         kv_slice = Slice.of(self.layout, request.tokens, table.blocks, cut=ticket.cut, skip=table.reused)
         receives = [Receive(ticket, kv_slice, rank.memory, rank.lock, self.clock, None) for rank in self.ranks]
         for rank, receive in zip(self.ranks, receives, strict=True):
             receive._start(rank.claims, pairing.prefill.transfer_addresses, rank.dial)
-        call, message = Wire(self, prefill), wire.prefill_request(request.job)
-        request.receive = joint = Joint(self, receives, lambda error: self._land(request, ticket, call, error))
+        request.receive = Joint(self, receives, lambda error: self._land(request, ticket, error))
 
-        def answer(error):
-            if error and not isinstance(error, HandoffCancelledError):
-                joint.cancel(error)
-
-        call.on_closed[0] = lambda: answer(PeerLostError("prefill was lost"))
-        call.send(0, lambda: prefill.prefill(message, call, answer))
-        if self.world.happens("repeated message", 0.02):  # and nobody ever cancels the copy
-            copy = Wire(self, prefill)
-            copy.send(0, lambda: prefill.prefill(message, copy, lambda _: None))
-
-    def _land(self, request, ticket, call, error):
-        call.hang_up(0)
+    def _land(self, request, ticket, error):
         request.receive = None
         self.world.counts[getattr(error, "violation", type(error).__name__) if error else "commit"] += 1
         if not error:
@@ -276,14 +280,13 @@ class Decode(Worker):
             )
             self.world.require(any(sealed), "a handoff was committed unsealed")
             self.model.check(request.table.blocks, request.tokens, ticket.cut)
-        if request.call.open[1] and (not error or isinstance(error, HandoffTimeoutError)):
-            self.scheduler.start(request, 0 if error else ticket.cut)
+        if request.call.open[1] and not error:
+            self.scheduler.start(request)
+            self._reply(request, "committed")
             return
         self.scheduler.remove(request)
         if error:
-            self._reply(
-                request, **{"failure" if isinstance(error, ContractError) else "retry": wire.encode_failure(error)}
-            )
+            self._reply(request, "failed", error)
 
     def _compute(self):
         step, self._step, outputs = self._step, None, []
@@ -296,4 +299,4 @@ class Decode(Worker):
             if new and request.phase is Phase.RUNNING:
                 if is_last := len(request.tokens) >= request.max_length:
                     self.scheduler.remove(request)
-                self._reply(request, token=pb.Token(id=new[0], finish_reason="length" if is_last else None))
+                self._reply(request, "last token" if is_last else "token", new[0])

@@ -9,8 +9,8 @@ Each choice of each prompt has a handoff of its own. Both engines derive its cut
 Decode reserves a choice's blocks, and asks its sources for them. It caps the reservations that await prefill. It
 publishes an `Outcome` for every choice before that choice's first token, whether or not it was given sources:
 
-- a report, once the handoff has committed or it has begun to compute the prompt itself. If it was given sources and has
-  no use for them, it declines the handoff, and the report's `local` says why;
+- a report, once the handoff has committed, or at some point while it computes the prompt itself. If it was given
+  sources and has no use for them, it declines the handoff, and the report's `local` says why;
 - or a failure. It never computes a failed handoff's prompt unasked, since the gateway alone decides a fallback.
 
 If the report will change while the choice is generated, a final one follows, before the choice's last token.

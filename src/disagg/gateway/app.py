@@ -33,7 +33,7 @@ from disagg.v1 import coordinator_pb2 as pb
 
 log = logging.getLogger(__name__)
 _APIS = {api.value: api for api in Api}
-# The routes that go to one decode worker. vLLM's others, such as those that pause it or load weights, stay out of reach.
+# These go to one decode worker. vLLM's other routes, such as those that pause it or load weights, stay out of reach.
 _PASSED_ON = {
     "/detokenize": "POST",
     "/tokenize": "POST",

@@ -72,7 +72,7 @@ class HttpClient:
 
     @contextlib.asynccontextmanager
     async def while_connected(self) -> AsyncIterator[None]:
-        """Raises ClientDisconnect, in place of what is left of the work, if the client hangs up. Read the body first."""
+        """Ends the work with ClientDisconnect if the client hangs up. Read the body first."""
 
         async def watch() -> None:
             await self._receive()

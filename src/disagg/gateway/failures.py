@@ -84,10 +84,7 @@ def describe(error: DisaggError) -> Json:
 
 
 def error_reply(error: DisaggError) -> HttpReply:
-    if isinstance(error, RefusalError):
-        reply = error.reply
-    else:
-        reply = HttpReply.of(describe(error), status_of(error))
+    reply = error.reply if isinstance(error, RefusalError) else HttpReply.of(describe(error), status_of(error))
     headers = list(reply.headers)
     if reply.status in (429, 503) and b"retry-after" not in dict(headers):
         headers.append((b"retry-after", b"1"))

@@ -1,4 +1,4 @@
-"""Works out a prompt's token ids, so that the coordinator can route by prefix. Only speed depends on their being right."""
+"""Works out a prompt's token ids, for routing by prefix. Only speed depends on their being right."""
 
 import asyncio
 import inspect

@@ -35,6 +35,7 @@ class _DecodeJob:
     arrived_at: float  # monotonic, in seconds
     report: pb.Report = field(default_factory=lambda: pb.Report(accepted_draft_tokens=0))
     audit: pb.Audit | None = None
+    is_reported: bool = False
 
     def ticket(self, assignment: Assignment) -> Ticket:
         return Ticket(assignment.handoff_id_of(self.choice.index), cut=len(self.choice.prompt) - 1)
@@ -110,7 +111,8 @@ class DecodeService:
         job.report.queue_ms = milliseconds(time.monotonic() - job.arrived_at)
         if assignment is not None:
             await self._follow(job, assignment)
-        self._publish(job, is_final=False)
+        if assignment is not None and assignment.sources:
+            self._publish(job, is_final=False)
         await self._generate(job, tasks)
 
     async def _follow(self, job: _DecodeJob, assignment: Assignment) -> None:
@@ -177,8 +179,8 @@ class DecodeService:
                 job.audit.logits.append(sampled.logits.numpy().tobytes())
             token = Token(sampled.token, sampled.logprob, sampled.top, output.finish_reason, generation.cached_tokens)
             deltas = processor.add(token)
-            if processor.finished:
-                self._publish(job, is_final=True)
+            if processor.finished or not job.is_reported:
+                self._publish(job, is_final=processor.finished)
             for delta in deltas:
                 tasks.put(delta)
 
@@ -186,6 +188,7 @@ class DecodeService:
         assignment = job.choice.assignment
         if assignment is None:
             return
+        job.is_reported = True
         job.generation.update_report(job.report)
         outcome = assignment.reported(job.choice.index, job.report, is_final=is_final)  # which copies the report
         if is_final and job.audit is not None:
