@@ -49,6 +49,14 @@ def test_a_burst_evens_out_the_load_before_any_heartbeat():
     assert names(pairs(registry, 8, policy="least_loaded")) == {"p0": 2, "p1": 6, "d0": 5, "d1": 3}
 
 
+def test_a_request_that_its_workers_will_refuse_fills_no_queue():
+    registry = cluster(p0={}, p1={}, d0={})
+    router = Router(registry, RoutingConfig(), lambda: "id")
+    router.pair(pb.PairRequest(prompt_tokens=10**6, choices=10**6))
+    assert registry.table.requests.max() == 8
+    assert registry.table.queued.max() == 1000, "which is the most that a worker takes"
+
+
 def test_round_robin_ignores_load():
     registry = cluster(p0={"queued_tokens": 9999}, p1={}, d0={}, d1={"requests": 99})
     assert set(names(pairs(registry, 8, policy="round_robin")).values()) == {4}

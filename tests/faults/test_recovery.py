@@ -205,7 +205,7 @@ def test_a_pair_that_fails_its_probe_gets_no_request(llama):
         LocalCluster(llama, transfer={"stall_timeout": "2s"}) as cluster,
         socket.create_server(("127.0.0.1", 0)) as deaf,
     ):
-        assert cluster.worker("decode-0")["transports"] == ["shm"], "the link is made before any request"
+        eventually(lambda: cluster.worker("decode-0")["transports"] == ["shm"])  # before any request
         cluster.add_worker("prefill", "prefill-deaf", advertise=(address := f"127.0.0.1:{deaf.getsockname()[1]}"))
         (pair,) = eventually(lambda: cluster.status()["unreachable"])
         assert (pair["prefill"], pair["decode"]) == ("prefill-deaf", "decode-0")

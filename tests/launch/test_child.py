@@ -3,17 +3,21 @@
 import contextlib
 import json
 import signal
+from unittest import mock
 
-import httpx
 import psutil
 import pytest
-from support.local import free_address
+import transformers
+from support.local import free_address, is_healthy
+from support.stand_ins import StandInCluster
 from support.tokenizer_kinds import write_tokenizer
 from support.waiting import eventually
 
 from disagg.config.loading import Loaded
 from disagg.config.schema import Config
+from disagg.coordinator.router import Router
 from disagg.errors import ConfigError, UnavailableError
+from disagg.index.tokens import pack
 from disagg.launch.child import ChildProcess
 from disagg.net.status import fetch_status
 
@@ -53,22 +57,22 @@ def test_a_fatal_error_comes_back_typed_and_whole_however_long(capfd):
 
 @pytest.mark.parametrize("has_code", [True, False])
 def test_the_gateway_runs_chat_templates_and_loads_torch_only_for_a_tokenizers_own_code(llama, tmp_path, has_code):
-    template = "{{ raise_exception('no ' + messages[0].content) }}"
-    write_tokenizer("python" if has_code else "byte_level", tmp_path, chat_template=template)
+    write_tokenizer("python" if has_code else "byte_level", tmp_path, chat_template="no {{ messages[0].content }}")
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
     if has_code:
         code = tmp_path / "python_tokenizers.py"
         code.write_text(code.read_text() + "\nimport torch\n")
-    address = free_address()
     model = {"name": str(tmp_path), "trust_remote_code": has_code}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=has_code)
 
-    def chat():
-        assert gateway.exit_error() is None
-        body = {"messages": [{"role": "user", "content": "thanks"}]}
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.post(f"http://{address}/v1/chat/completions", json=body, trust_env=False).json()
-
-    sections = {"gateway": {"address": address}, "coordinator": {"address": free_address()}}
-    with child_of("gateway", model=model, **sections) as gateway:
-        assert "refuses this request: no thanks" in eventually(chat, 120)["error"]["message"]
-        assert any("libtorch" in file.path for file in psutil.Process(gateway.pid).memory_maps()) == has_code
+    with (
+        StandInCluster(llama) as cluster,
+        mock.patch.object(Router, "pair", autospec=True, side_effect=Router.pair) as pair,
+    ):
+        cluster.stop("gateway")
+        sections = {name: getattr(cluster.config, name) for name in ("gateway", "coordinator")}
+        with child_of("gateway", model=model, **sections) as gateway:
+            eventually(lambda: gateway.exit_error() or is_healthy(cluster.http), 120)
+            cluster.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "thanks"}]})
+            assert any("libtorch" in file.path for file in psutil.Process(gateway.pid).memory_maps()) == has_code
+    assert pair.call_args.args[1].tokens == pack(tokenizer.encode("no thanks", add_special_tokens=False))

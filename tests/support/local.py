@@ -31,11 +31,16 @@ def free_address(host="127.0.0.1"):
     return held.enter_context(reserve(f"{host}:0", "address"))
 
 
-def is_healthy(http):
+def health_status(http):
+    """None if nothing answers."""
     try:
-        return http.get("/health").status_code == 200
+        return http.get("/health").status_code
     except httpx.TransportError:
-        return False
+        return None
+
+
+def is_healthy(http):
+    return health_status(http) == 200
 
 
 class LocalCluster:
@@ -105,6 +110,12 @@ class LocalCluster:
         config = config or self.config.model_copy(update={role: self.config.pool(role).model_copy(update=changes)})
         self.engines[name], self._leaving[name] = ReferenceEngine(config, role), asyncio.Event()
         self.start(name, serve_worker(self.engines[name], role, name, self._leaving[name]))
+
+    def restart_gateway(self, **sections):
+        """Each of `sections` replaces that section of the new gateway's config."""
+        self.stop("gateway")
+        self.start("gateway", serve_gateway(Config(**dict(self.config) | sections)))
+        eventually(lambda: health_status(self.http))
 
     def drain(self, name):
         """As SIGTERM does."""

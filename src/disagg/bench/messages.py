@@ -53,7 +53,7 @@ class Spin(msgspec.Struct, tag=True):
     core: int | None
 
 
-class Exchange(msgspec.Struct, tag=True):
+class Swap(msgspec.Struct, tag=True):
     """In the middle of a command: a value for the other process, which the driver answers with that one's."""
 
     value: Any
@@ -69,5 +69,5 @@ class CommandFailed(msgspec.Struct, tag=True):
 
 
 Command = FillPool | OpenContender | CloseContender | Move | Spin
-Reply = Exchange | CommandDone | CommandFailed
-ToProcess = ProcessSetup | Command | Reply  # an Exchange is answered with whatever the other process sent
+Reply = Swap | CommandDone | CommandFailed
+ToProcess = ProcessSetup | Command | Reply  # a Swap is answered with whatever the other process sent

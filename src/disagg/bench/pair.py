@@ -126,7 +126,7 @@ class ProcessPair:
         """Give each process that waits for the other's value what that one sent, until neither waits."""
         replies = list(replies)
         while True:
-            waiting = [index for index, reply in enumerate(replies) if isinstance(reply, messages.Exchange)]
+            waiting = [index for index, reply in enumerate(replies) if isinstance(reply, messages.Swap)]
             if not waiting:
                 return replies
             for index in waiting:

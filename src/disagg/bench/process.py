@@ -105,7 +105,7 @@ class BenchProcess:
         details = contender.move() or {}
         elapsed = time.monotonic() - start
 
-        self._pipe.send(messages.Exchange(None))  # neither checks its bytes until both are done
+        self._pipe.send(messages.Swap(None))  # neither checks its bytes until both are done
         while isinstance(contender, Nixl) and not self._pipe.poll():
             contender.poll_notifications()
         self._pipe.receive()
@@ -120,9 +120,9 @@ class BenchProcess:
             threading.Thread(target=_keep_busy, args=(core, self._spinning), daemon=True).start()
 
     def _exchange(self, value: Any) -> Any:
-        self._pipe.send(messages.Exchange(value))
+        self._pipe.send(messages.Swap(value))
         answer = self._pipe.receive()
-        if not isinstance(answer, messages.Exchange):
+        if not isinstance(answer, messages.Swap):
             raise PeerLostError("the other end could not start")
         return answer.value
 

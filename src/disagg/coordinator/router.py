@@ -24,6 +24,7 @@ RECENT = 0.1
 HOT = 1.25
 CACHED_REQUESTS = 2.0
 MEMORY = 32  # requests for each prefill worker, over which recent work fades to 1/e
+_MOST_CHOICES = 8  # of a request, that count before a heartbeat confirms them. Its worker may yet refuse it
 
 
 class Hits(NamedTuple):
@@ -74,7 +75,7 @@ class Router:
         if found is None:
             raise OverloadedError("Every prefill worker's queue is full, at prefill.max_queued.")
         prefill, partners = found
-        self._assign_prefill(prefill, request, cut - usable[prefill.row], pool_size)
+        self._assign_prefill(prefill, request, min(cut, longest) - usable[prefill.row], pool_size)
         pairing = self._assign_decode(self._best(partners, decode_costs), request)
         pairing.prefill.CopyFrom(prefill.worker.peer)
         return pairing
@@ -210,4 +211,4 @@ class Router:
 
     def _count_request(self, member: Member, request: pb.PairRequest) -> None:
         self._table.picked_at[member.row] = next(self._picks)
-        self._table.requests[member.row] += max(1, request.choices)
+        self._table.requests[member.row] += min(max(1, request.choices), _MOST_CHOICES)

@@ -21,9 +21,9 @@ from disagg.gateway.failures import HttpReply, error_body, error_reply
 from disagg.gateway.health import Health
 from disagg.gateway.hints import Hints
 from disagg.gateway.metrics import Metrics
-from disagg.gateway.recovery import Recovery
 from disagg.gateway.relay import Relay
 from disagg.gateway.request import Api, ClientRequest, read_request
+from disagg.gateway.retry_loop import RetryLoop
 from disagg.gateway.status import describe_status
 from disagg.gateway.whole import call_alone
 from disagg.gateway.workers import Workers
@@ -61,7 +61,7 @@ class Gateway:
         self._coordinator = CoordinatorClient(config, self._channels)
         self._workers = Workers(config, self._channels)
         self._metrics = Metrics()
-        self._recovery = Recovery(config, self._coordinator, self._workers, self._metrics)
+        self._retry_loop = RetryLoop(config, self._coordinator, self._workers, self._metrics)
         self._health = Health(config)
         self._requests = 0
         self._most_requests, self._limit_name = _request_limit(config)
@@ -137,7 +137,7 @@ class Gateway:
         if response_id:
             description.decode = await find_response(response_id, request, self._coordinator, self._workers)
         attempts = Attempts(self._config, description, request.why_local())
-        await Relay(request, attempts, client, self._metrics).run(self._recovery, self._workers)
+        await Relay(request, attempts, client, self._metrics).run(self._retry_loop, self._workers)
 
     async def _tell(self, client: HttpClient, error: DisaggError) -> None:
         if client.method == "POST":

@@ -8,6 +8,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from disagg.errors import PeerLostError
 from disagg.gateway import events
 from disagg.gateway.attempts import Attempts
@@ -20,6 +22,10 @@ from disagg.gateway.request import Api, ClientRequest
 
 _BOUNDARIES = 16
 _HEAD_KEYS = ("id", "object", "created", "model")
+
+
+class _UsageOption(msgspec.Struct):
+    include_usage: bool | None = None
 
 
 class Boundary(NamedTuple):
@@ -87,8 +93,8 @@ class ChunkStream:
         self._client = client
         self._timer = timer
         self._queued: list[bytes] = []
-        options = request.get("stream_options", Json) or {}
-        self._includes_usage = bool(options.get("include_usage"))
+        options = request.get("stream_options", _UsageOption) or _UsageOption()
+        self._includes_usage = bool(options.include_usage)
         self._has_totals = False
         self._first: Exchange | None = None  # that the stream began with
 

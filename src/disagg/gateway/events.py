@@ -14,7 +14,7 @@ DONE = b"data: [DONE]"
 
 
 async def read_events(exchange: Exchange) -> AsyncIterator[list[bytes]]:
-    """Those that have come together, each without its end. None is given while the handoff could still fail."""
+    """Those that have come together, each without its end. None is given before a handoff has committed."""
     await exchange.until_committed()
     rest = b""
     while True:

@@ -21,7 +21,7 @@ from disagg.errors import ContractError, DisaggError, PeerLostError
 from disagg.gateway.client import relayed
 from disagg.gateway.failures import FailedHandoffError, Headers, HttpReply, RefusalError
 from disagg.gateway.request import ClientRequest
-from disagg.gateway.workers import Listener, Workers, WorkerWatch, lost
+from disagg.gateway.workers import OutcomeListener, Workers, WorkerWatch, lost
 from disagg.net import wire
 from disagg.v1.coordinator_pb2 import Pairing, Peer
 from disagg.v1.worker_pb2 import Outcome
@@ -29,6 +29,7 @@ from disagg.v1.worker_pb2 import Outcome
 # An outcome is published before the reply that it belongs to, but takes another connection.
 _REPORT_SECONDS = 0.5  # after which a reply goes without the figures that have not come
 _CAUSE_SECONDS = 1.0  # after which an error is taken for what it says
+_LATER_CHOICES_SECONDS = 0.25  # that a stream waits for their handoffs, once its first has committed
 
 
 class Exchange:
@@ -88,7 +89,7 @@ class Exchange:
         return data
 
     async def read_whole(self) -> HttpReply:
-        pieces = []
+        pieces: list[bytes] = []
         while True:
             data = await self.read()
             if not data:
@@ -96,16 +97,22 @@ class Exchange:
             pieces.append(data)
 
     async def until_committed(self) -> None:
-        """Wait until no handoff can fail any more, so that until then a stream can still be tried again unseen."""
+        """Wait until no handoff can fail any more, so that until then a stream can still be tried again unseen.
+
+        Later choices are waited for only briefly, since decode may have no room for them until earlier ones end.
+        """
         if self._is_settled or not self.pairing.HasField("prefill"):
             return
         ending = asyncio.create_task(self._note_end())
         try:
-            await self._until(lambda: self._is_settled or self._has_ended or self._failure is not None, None)
+            await self._until(lambda: bool(self.decoded) or self._is_over, None)
+            await self._until(lambda: self._is_settled or self._is_over, _LATER_CHOICES_SECONDS)
         finally:
             ending.cancel()
-        if not self._is_settled:
-            await self.raise_cause()
+        if self._is_over:  # a short reply can overtake its outcome
+            await self._until(lambda: self._is_settled or self._failure is not None, _CAUSE_SECONDS)
+        if self._failure and not self._is_settled:
+            raise self._failure
 
     async def raise_cause(self) -> None:
         """Decode's reply has an error that may be only a symptom. If a cause shows soon, raise that."""
@@ -124,10 +131,10 @@ class Exchange:
     async def _start(self) -> None:
         pairing = self.pairing
         request = self.request
-        await self._listen(pairing.decode, Listener(self._hear_decode, self._fail))
+        await self._listen(pairing.decode, OutcomeListener(self._hear_decode, self._fail))
         if pairing.HasField("prefill"):
             try:
-                await self._listen(pairing.prefill, Listener(self._hear_prefill, self._prefill_failed))
+                await self._listen(pairing.prefill, OutcomeListener(self._hear_prefill, self._prefill_failed))
             except PeerLostError as error:
                 raise FailedHandoffError(error) from None
         if self._failure:
@@ -143,7 +150,7 @@ class Exchange:
         if not self._response.ok:
             await self._raise_refusal()
 
-    async def _listen(self, peer: Peer, listener: Listener) -> None:
+    async def _listen(self, peer: Peer, listener: OutcomeListener) -> None:
         watch = self._workers.watch(peer)
         await watch.until_open()
         watch.listeners[self.pairing.handoff_id] = listener
@@ -237,6 +244,10 @@ class Exchange:
     def _is_settled(self) -> bool:
         """Whether every choice has its KV, or is computing it."""
         return len(self.decoded) >= self.request.choice_count
+
+    @property
+    def _is_over(self) -> bool:
+        return self._has_ended or self._failure is not None
 
     def _is_reported(self, choice: int) -> bool:
         outcome = self.decoded.get(choice)

@@ -22,6 +22,8 @@ LONGEST_BODY = 4 * 2**20  # bytes. A longer one is routed by load
 _THREADS = 4
 _QUEUE_SECONDS = 0.05  # for a thread, after which a request is routed by load
 _BYTES_PER_TOKEN = 4  # for an estimate
+_MEDIA_TOKENS = 2048  # for an estimate, since an image's bytes say little about its tokens
+_MOST_OBJECTS = 2**17  # roughly, in a body that is tokenized. Building more would hold up other clients
 _TOKEN_BYTES = 4  # packed
 _LONGEST_NAME = 4096  # characters of a salt or a model's name. No engine takes more
 
@@ -52,7 +54,7 @@ class Hints:
         description.choices = request.choice_count
         description.cache_salt = (request.get("cache_salt", str) or "")[:_LONGEST_NAME]
         description.served_name = (request.get("model", str) or "")[:_LONGEST_NAME]
-        description.prompt_tokens = max(2, len(request.body) // (_BYTES_PER_TOKEN * request.prompt_count))
+        description.prompt_tokens = _guess_length(request)
         if not wants_tokens or len(request.body) > LONGEST_BODY:
             return description
         description.tokens = _given_tokens(request) or await self._tokenize(request)
@@ -62,7 +64,7 @@ class Hints:
         return description
 
     async def _tokenize(self, request: ClientRequest) -> bytes:
-        if self._tokenizer is None:
+        if self._tokenizer is None or sum(map(request.body.count, b"{[:")) > _MOST_OBJECTS:
             return b""
         try:
             async with asyncio.timeout(_QUEUE_SECONDS):
@@ -103,6 +105,14 @@ class _TextPart(msgspec.Struct):
     text: str
 
 
+def _guess_length(request: ClientRequest) -> int:
+    """Of one prompt, in tokens."""
+    text_bytes = request.body.find(b"base64", 0, LONGEST_BODY)
+    if text_bytes >= 0:
+        return min(text_bytes // _BYTES_PER_TOKEN + _MEDIA_TOKENS, len(request.body) // _BYTES_PER_TOKEN)
+    return max(2, len(request.body) // (_BYTES_PER_TOKEN * request.prompt_count))
+
+
 def _given_tokens(request: ClientRequest) -> bytes:
     if not request.prompts:
         return b""
@@ -114,6 +124,7 @@ def _given_tokens(request: ClientRequest) -> bytes:
 
 def _conversation(request: ClientRequest) -> list[Json]:
     """As chat templates take it."""
+    system: str | list[Json] | None
     if request.api is Api.RESPONSES:
         system = request.get("instructions", str)
         messages = request.get("input", list[Json]) or [{"role": "user", "content": request.get("input", str)}]

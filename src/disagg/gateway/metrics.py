@@ -1,6 +1,7 @@
 """The gateway's Prometheus metrics. No label holds anything that a client wrote."""
 
 import time
+from functools import cached_property
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -27,7 +28,6 @@ class Metrics:
         self._refusals = self._counter("refusals", "Handoffs refused for breaking the block contract", "violation")
         self._fallbacks = self._counter("fallbacks", "Prompts that decode computed because no handoff could be had")
         self._retries = self._counter("retries", "Times a request went on with another worker", "role")
-        self._preemptions = self._counter("preemptions", "Times a request lost its blocks, if its engine says")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in a worker's prefix cache", "role")
         self._store_tokens = self._counter("store_tokens", "Prompt tokens loaded from the prefix store")
         self._store_misses = self._counter("store_misses", "Prompts for which the prefix store failed", "cause")
@@ -47,6 +47,11 @@ class Metrics:
         self._links = self._gauge("transport_in_use", "The paths that a worker's links take", "worker", "transport")
         self._store_up = self._gauge("store_up", "Whether a worker reaches the prefix store", "worker")
         self._store_writable = self._gauge("store_writable", "Whether a worker can save to the prefix store", "worker")
+
+    @cached_property
+    def _preemptions(self) -> Counter:
+        """It appears with the first report that counts them, since 0 would be wrong for an engine that does not."""
+        return self._counter("preemptions", "Times a request lost its blocks")
 
     def timer(self, arrived_at: float) -> "Timer":
         return Timer(self._first_token, self._next_token, arrived_at)

@@ -2,16 +2,17 @@
 
 import asyncio
 
-from disagg.errors import DisaggError, PeerLostError
+from disagg.errors import ContractError, DisaggError, PeerLostError
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.chunk_stream import ChunkStream
 from disagg.gateway.client import HttpClient
 from disagg.gateway.exchange import Exchange
+from disagg.gateway.failures import FailedHandoffError
 from disagg.gateway.metrics import Metrics
 from disagg.gateway.named_stream import relay_named_events
-from disagg.gateway.recovery import Recovery
 from disagg.gateway.request import Api, ClientRequest
 from disagg.gateway.resuming import ResumedChoice
+from disagg.gateway.retry_loop import RetryLoop
 from disagg.gateway.whole import read_reply
 from disagg.gateway.workers import Workers
 from disagg.v1.coordinator_pb2 import Pairing
@@ -29,17 +30,17 @@ class Relay:
         self._chunks: ChunkStream | None = None
         if request.api in (Api.COMPLETIONS, Api.CHAT) and request.get("stream", bool):
             self._chunks = ChunkStream(request, client, self._timer)
-        self._loss: PeerLostError | None = None  # of the worker that a stream had begun on
+        self._loss: PeerLostError | None = None  # which ended the try that a stream had begun with
 
-    async def run(self, recovery: Recovery, workers: Workers) -> None:
-        await recovery.run(self)
+    async def run(self, retry_loop: RetryLoop, workers: Workers) -> None:
+        await retry_loop.run(self)
         if self._loss is None:
             self._count_finished(self.attempts, self._request.choice_count)
             return
-        if self._chunks is None:
-            raise PeerLostError(f"{self._loss}. Only completions and chats can be resumed.")
+        if self._chunks is None or self._request.has("prompt_embeds"):
+            raise PeerLostError(f"{self._loss}. Only completions and chats of text or token ids can be resumed.")
         try:
-            await self._resume(self._chunks, self._loss, recovery, workers)
+            await self._resume(self._chunks, self._loss, retry_loop, workers)
         except DisaggError:
             await self._chunks.flush()
             raise
@@ -60,13 +61,13 @@ class Relay:
         except DisaggError as error:
             if self._chunks and self._chunks.has_begun:
                 await self._chunks.flush()
-            if not self._client.has_headers:
+            if not self._client.has_headers or isinstance(error, ContractError):
                 raise
-            if not isinstance(error, PeerLostError):
+            if not isinstance(error, PeerLostError | FailedHandoffError):
                 raise DisaggError(str(error)) from None  # which is not tried again
-            self._loss = error
+            self._loss = PeerLostError(str(error))
 
-    async def _resume(self, chunks: ChunkStream, loss: PeerLostError, recovery: Recovery, workers: Workers) -> None:
+    async def _resume(self, chunks: ChunkStream, loss: PeerLostError, retry_loop: RetryLoop, workers: Workers) -> None:
         self.attempts.progressed()
         resumed = []
         for index in range(self._request.choice_count):
@@ -75,7 +76,7 @@ class Relay:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for choice in resumed:
-                    tasks.create_task(choice.run(recovery, loss))
+                    tasks.create_task(choice.run(retry_loop, loss))
         except* DisaggError as errors:
             raise errors.exceptions[0] from None
         self._count_finished(self.attempts, self._request.choice_count - len(resumed))

@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from disagg.errors import RequestError
+from disagg.gateway.body import Fields, read_batch, read_fields
 
 T = TypeVar("T")
-Fields = dict[str, msgspec.Raw]
-_LENIENT_BYTES = 2**20  # Python's parser holds up other clients, so a larger body must be strict JSON
-_fields_decoder = msgspec.json.Decoder(Fields)
 
 
 class Api(enum.Enum):
@@ -55,7 +53,7 @@ class ClientRequest:
         raw = (self.fields or {}).get(name)
         if raw is None:
             return False
-        return len(raw) > 16 or bool(json.loads(bytes(raw)))
+        return len(raw) > 16 or bool(json.loads(bytes(raw).decode(errors="replace")))
 
     def changed(self, **changes: Any) -> "ClientRequest":
         fields = dict(self.fields or {})
@@ -71,7 +69,7 @@ class ClientRequest:
             return []
         start = bytes(memoryview(raw)[:256]).translate(None, b" \t\r\n")
         if start.startswith((b'["', b"[[")):
-            return self.get("prompt", list[msgspec.Raw]) or [raw]
+            return read_batch(raw) or [raw]
         return [raw]
 
     @cached_property
@@ -102,6 +100,8 @@ class ClientRequest:
         is_echoed = self.api is Api.COMPLETIONS and self.has("echo") and self.get("logprobs", int) is not None
         if is_echoed or self.get("prompt_logprobs", int) is not None:
             return "the prompt's log-probabilities need all of it computed on one worker"
+        if self.get("truncate_prompt_tokens", int) == -1 or self.get("truncation", str) == "auto":
+            return "two workers could cut the prompt to different lengths"
         if self.has("use_beam_search"):
             return "beam search runs on one worker"
         if self.has("prompt_embeds"):
@@ -136,29 +136,11 @@ def read_request(
     method: str, target: str, headers: list[tuple[str, str]], body: bytes, api: Api | None
 ) -> ClientRequest:
     """A body that is no JSON object goes to one worker as it is, so that the error is the engine's own."""
-    fields = _read_fields(body) if body else None
+    fields = read_fields(body) if body else None
     request = ClientRequest(method, target, headers, body, fields, api if fields is not None else None)
     if request.has("kv_transfer_params"):
         raise RequestError("kv_transfer_params is not supported, as the gateway sets it.", "kv_transfer_params")
     return request
-
-
-def _read_fields(body: bytes) -> Fields | None:
-    try:
-        return _fields_decoder.decode(body)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        if len(body) > _LENIENT_BYTES:
-            raise RequestError(f"The body is not a JSON object: {error}.") from None
-    # vLLM takes what Python does, such as NaN, and no body that it would serve may get past the gateway unread.
-    try:
-        value = json.loads(body)
-        if isinstance(value, dict):
-            return {name: msgspec.Raw(json.dumps(field)) for name, field in value.items() if name.isascii()}
-    except RecursionError:
-        raise RequestError("The body is nested too deeply.") from None
-    except ValueError:
-        pass
-    return None
 
 
 def _bounded(count: int | None) -> int:

@@ -18,8 +18,8 @@ from disagg.gateway.attempts import Attempts
 from disagg.gateway.chunk_stream import ChunkStream, check_chunk, text_of
 from disagg.gateway.exchange import Exchange
 from disagg.gateway.failures import Json, RefusalError
-from disagg.gateway.recovery import Recovery
 from disagg.gateway.request import Api, ClientRequest
+from disagg.gateway.retry_loop import RetryLoop
 from disagg.gateway.whole import call_alone
 from disagg.gateway.workers import Workers
 from disagg.index.tokens import pack
@@ -33,7 +33,6 @@ _STATEFUL_FIELDS = (
     "logits_processors",
     "min_tokens",
     "presence_penalty",
-    "prompt_embeds",
     "prompt_logprobs",
     "repetition_detection",
     "return_prompt_text",
@@ -45,6 +44,8 @@ _STATEFUL_FIELDS = (
 )
 _COMPLETION_MAX_TOKENS = 16  # unless it says
 _CONTEXT_TOKENS = 4  # of the prompt, on which the text of the answer's first token may depend
+_LONGEST_STOP = 1024  # characters. Finding where a longer one may begin would hold up other clients
+_TEXT_KEYS = {"type", "text", "cache_control"}
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -63,6 +64,7 @@ class ResumedChoice:
         self._request = _only_choice(stream.request, index)
         self._continues = False
         # Of the present try:
+        self._prompt: list[int] | None = None  # that it was given, if that has some of the answer
         self._repeated_tokens: list[int] = []  # that it must give first, since the client has them
         self._repeated_text = ""
         self._owed_text = ""  # of tokens in its prompt. The lost worker held it back, in case a stop string began
@@ -71,7 +73,7 @@ class ResumedChoice:
         attempts.description.weights = attempts.pairing.weights
         attempts.description.resumed = True
 
-    async def run(self, recovery: Recovery, lost: PeerLostError) -> None:
+    async def run(self, retry_loop: RetryLoop, lost: PeerLostError) -> None:
         if not self._delivered.is_plain or self._request.has("echo"):
             raise PeerLostError(f"{lost}. An answer with reasoning, tool calls or an echo cannot be resumed.")
         ways = [False]
@@ -83,7 +85,7 @@ class ResumedChoice:
             self._continues = way
             self._describe()
             try:
-                await recovery.run(self, lost=cause)
+                await retry_loop.run(self, lost=cause)
                 return
             except _DivergedError:
                 cause = None
@@ -101,7 +103,11 @@ class ResumedChoice:
         self._repeated_text = delivered_text[len(text) :]
         self._owed_text = text[len(delivered_text) :]
         self._offset = len(text)
-        return self._continued(count) if count else self._request
+        if not count:
+            self._prompt = None
+            return self._request
+        self._prompt = self._stream.prompts[self._place].tolist() + delivered.tokens[:count]
+        return self._continued(self._prompt, count)
 
     async def relay(self, exchange: Exchange) -> None:
         try:
@@ -153,9 +159,9 @@ class ResumedChoice:
             return ""
         return str(msgspec.json.decode(reply.body)["prompt"])
 
-    def _continued(self, count: int) -> ClientRequest:
+    def _continued(self, tokens: list[int], count: int) -> ClientRequest:
+        """The last `count` of the new prompt's `tokens` are the answer's."""
         request = self._request
-        tokens = self._stream.prompts[self._place].tolist() + self._delivered.tokens[:count]
         if request.api is Api.COMPLETIONS:
             left = (request.max_tokens or _COMPLETION_MAX_TOKENS) - count
             return request.changed(prompt=tokens, max_tokens=left, max_completion_tokens=None)
@@ -182,6 +188,8 @@ class ResumedChoice:
     def _trim(self, chunk: Json, choice: Json) -> bool:
         """Take out of a chunk what the client has. False if nothing is left."""
         for holder in (chunk, choice):
+            if self._prompt and holder.get("prompt_token_ids") not in (None, self._prompt):
+                raise _DivergedError  # it has rendered the chat again, and would answer from the start
             if "prompt_token_ids" in holder:
                 holder["prompt_token_ids"] = None
         delta = choice.get("delta", {})
@@ -241,11 +249,18 @@ def _is_stateless(request: ClientRequest) -> bool:
     response_format = request.get("response_format", Json) or {}
     if response_format.get("type", "text") != "text":
         return False
+    if any(len(stop) > _LONGEST_STOP for stop in _stop_strings(request)):
+        return False
     for message in request.get("messages", list[Json]) or ():
         content = message.get("content")
-        if isinstance(content, list) and not all(isinstance(part, str) or "text" in part for part in content):
+        if isinstance(content, list) and not all(map(_is_text, content)):
             return False
     return True
+
+
+def _is_text(part: Any) -> bool:
+    """vLLM takes a part for an image if it so much as has a key for one."""
+    return not isinstance(part, dict) or (part.keys() <= _TEXT_KEYS and part.get("type", "text") == "text")
 
 
 def _stop_strings(request: ClientRequest) -> list[str]:

@@ -8,14 +8,15 @@ import msgspec
 
 from disagg.errors import DisaggError, PeerLostError
 from disagg.gateway.attempts import Attempts
+from disagg.gateway.body import Fields
 from disagg.gateway.exchange import Exchange
 from disagg.gateway.failures import HttpReply
 from disagg.gateway.reports import correct_usage, describe_choice
-from disagg.gateway.request import ClientRequest, Fields
+from disagg.gateway.request import Api, ClientRequest
 from disagg.gateway.workers import Workers
 from disagg.v1.coordinator_pb2 import Pairing, Peer
 
-_ABORTED = b'"finish_reason":"abort"'  # within a string, the quotes would be escaped
+_ABORTED = b'"finish_reason":"abort"'  # a completion or a chat has a client's words only in strings, escaped
 _LARGE_BYTES = 2**20  # of a reply, after each pass over which other clients get their turn
 
 
@@ -30,7 +31,7 @@ async def read_reply(exchange: Exchange, attempts: Attempts) -> HttpReply:
     reply = await exchange.read_whole()
     if exchange.request.api is None:
         return reply
-    if _ABORTED in reply.body:
+    if exchange.request.api in (Api.COMPLETIONS, Api.CHAT) and _ABORTED in reply.body:
         raise PeerLostError(f"{exchange.pairing.decode.id} gave up the request, as it does when it is stopped")
     await exchange.until_reported(range(exchange.request.choice_count))
     try:
@@ -54,7 +55,7 @@ async def _describe_choices(choices: msgspec.Raw, exchange: Exchange, attempts: 
     for index, choice in enumerate(msgspec.json.decode(choices, type=list[msgspec.Raw])):
         description = msgspec.json.encode(describe_choice(exchange, attempts, index))
         unclosed = memoryview(choice)[:-1]
-        described.append(msgspec.Raw(b'%b,"disagg":%b}' % (unclosed, description)))
+        described.append(msgspec.Raw(b"".join([unclosed, b',"disagg":', description, b"}"])))
         await _share(choices)
     return described
 

@@ -24,7 +24,7 @@ from disagg.v1.worker_pb2_grpc import MonitorStub
 _IDLE_SECONDS = 2.0  # for an unused connection. vLLM closes one after 5 s, and a request must not meet that
 
 
-class Listener(NamedTuple):
+class OutcomeListener(NamedTuple):
     on_outcome: Callable[[Outcome], None]
     on_lost: Callable[[PeerLostError], None]
 
@@ -33,7 +33,7 @@ class WorkerWatch:
     """The open call to one run of one worker."""
 
     def __init__(self, peer: Peer, gateway: str, channel: grpc.aio.Channel) -> None:
-        self.listeners: dict[str, Listener] = {}  # by handoff id
+        self.listeners: dict[str, OutcomeListener] = {}  # by handoff id
         self._peer = peer
         self._answered = asyncio.Event()
         self._loss: str | None = None
@@ -49,11 +49,12 @@ class WorkerWatch:
     async def _follow(self) -> None:
         cause = "it has stopped"
         try:
-            async for outcome in self._call:
+            async for message in self._call:
                 self._answered.set()
-                listener = self.listeners.get(outcome.handoff_id)
-                if listener is not None:
-                    listener.on_outcome(outcome)
+                for outcome in message.outcomes:
+                    listener = self.listeners.get(outcome.handoff_id)
+                    if listener is not None:
+                        listener.on_outcome(outcome)
         except grpc.RpcError as error:
             cause = rpc.describe(error)
         finally:

@@ -97,9 +97,12 @@ class Registration(MonitorServicer):
         if request.incarnation != self.peer.incarnation:
             await context.abort(grpc.StatusCode.NOT_FOUND, "it has restarted since the request was paired")
         with self._reporter.subscribe(request.gateway) as outcomes:
-            await context.write(worker_pb2.Outcome())
+            await context.write(worker_pb2.Outcomes())
             while True:
-                await context.write(await outcomes.get())
+                gathered = [await outcomes.get()]
+                while not outcomes.empty():
+                    gathered.append(outcomes.get_nowait())
+                await context.write(worker_pb2.Outcomes(outcomes=gathered))
 
     async def Drain(self, request: object, context: object) -> worker_pb2.DrainReply:
         await self.drain()

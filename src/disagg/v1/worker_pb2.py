@@ -27,7 +27,7 @@ from disagg.v1 import coordinator_pb2 as disagg_dot_v1_dot_coordinator__pb2
 from disagg.v1 import transfer_pb2 as disagg_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\x0f\x64isagg.internal\x1a\x18\x64isagg/v1/contract.proto\x1a\x1b\x64isagg/v1/coordinator.proto\x1a\x18\x64isagg/v1/transfer.proto\"\r\n\x0bLoadRequest\"\x0e\n\x0c\x44rainRequest\"\x0c\n\nDrainReply\"4\n\x0cWatchRequest\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\xd9\x01\n\x07Outcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x05\x12\'\n\x06report\x18\x03 \x01(\x0b\x32\x17.disagg.internal.Report\x12.\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x12\x10\n\x08is_final\x18\x05 \x01(\x08\x12*\n\x05\x61udit\x18\x06 \x01(\x0b\x32\x16.disagg.internal.AuditH\x01\x88\x01\x01\x42\n\n\x08_failureB\x08\n\x06_audit\"\x87\x06\n\x06Report\x12\x17\n\nhandoff_id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x16\n\ttransport\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x03\x12\x13\n\x0bstate_bytes\x18\x04 \x01(\x03\x12\x10\n\x08messages\x18\x05 \x01(\x03\x12\x18\n\x0btransfer_ms\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tcommit_ms\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12!\n\x14\x64\x65\x63ode_cached_tokens\x18\x08 \x01(\x05H\x04\x88\x01\x01\x12\x1e\n\x11recomputed_tokens\x18\t \x01(\x05H\x05\x88\x01\x01\x12\x18\n\x0bpreemptions\x18\n \x01(\x05H\x06\x88\x01\x01\x12\x19\n\x0c\x64raft_tokens\x18\x0b \x01(\x05H\x07\x88\x01\x01\x12\"\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0c \x01(\x05H\x08\x88\x01\x01\x12\x12\n\x05local\x18\r \x01(\tH\t\x88\x01\x01\x12\x15\n\x08queue_ms\x18\x0e \x01(\x01H\n\x88\x01\x01\x12\x17\n\nprefill_ms\x18\x0f \x01(\x01H\x0b\x88\x01\x01\x12\"\n\x15prefill_cached_tokens\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x14\n\x0cstore_tokens\x18\x11 \x01(\x05\x12\x17\n\nstore_miss\x18\x12 \x01(\tH\r\x88\x01\x01\x12!\n\x14\x63reated_cache_tokens\x18\x13 \x01(\x05H\x0e\x88\x01\x01\x42\r\n\x0b_handoff_idB\x0c\n\n_transportB\x0e\n\x0c_transfer_msB\x0c\n\n_commit_msB\x17\n\x15_decode_cached_tokensB\x14\n\x12_recomputed_tokensB\x0e\n\x0c_preemptionsB\x0f\n\r_draft_tokensB\x18\n\x16_accepted_draft_tokensB\x08\n\x06_localB\x0b\n\t_queue_msB\r\n\x0b_prefill_msB\x18\n\x16_prefill_cached_tokensB\r\n\x0b_store_missB\x17\n\x15_created_cache_tokens\"\x8a\x01\n\x05\x41udit\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x32\n\x06values\x18\x02 \x03(\x0b\x32\".disagg.internal.Audit.ValuesEntry\x12\x0e\n\x06logits\x18\x03 \x03(\x0c\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32\x8f\x02\n\x07Monitor\x12>\n\x07GetLoad\x12\x1c.disagg.internal.LoadRequest\x1a\x15.disagg.internal.Load\x12;\n\x05Probe\x12\x15.disagg.internal.Peer\x1a\x1b.disagg.internal.ProbeReply\x12\x42\n\x05Watch\x12\x1d.disagg.internal.WatchRequest\x1a\x18.disagg.internal.Outcome0\x01\x12\x43\n\x05\x44rain\x12\x1d.disagg.internal.DrainRequest\x1a\x1b.disagg.internal.DrainReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\x0f\x64isagg.internal\x1a\x18\x64isagg/v1/contract.proto\x1a\x1b\x64isagg/v1/coordinator.proto\x1a\x18\x64isagg/v1/transfer.proto\"\r\n\x0bLoadRequest\"\x0e\n\x0c\x44rainRequest\"\x0c\n\nDrainReply\"6\n\x08Outcomes\x12*\n\x08outcomes\x18\x01 \x03(\x0b\x32\x18.disagg.internal.Outcome\"4\n\x0cWatchRequest\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"\xd9\x01\n\x07Outcome\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x05\x12\'\n\x06report\x18\x03 \x01(\x0b\x32\x17.disagg.internal.Report\x12.\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x18.disagg.internal.FailureH\x00\x88\x01\x01\x12\x10\n\x08is_final\x18\x05 \x01(\x08\x12*\n\x05\x61udit\x18\x06 \x01(\x0b\x32\x16.disagg.internal.AuditH\x01\x88\x01\x01\x42\n\n\x08_failureB\x08\n\x06_audit\"\x87\x06\n\x06Report\x12\x17\n\nhandoff_id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x16\n\ttransport\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x03\x12\x13\n\x0bstate_bytes\x18\x04 \x01(\x03\x12\x10\n\x08messages\x18\x05 \x01(\x03\x12\x18\n\x0btransfer_ms\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\tcommit_ms\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12!\n\x14\x64\x65\x63ode_cached_tokens\x18\x08 \x01(\x05H\x04\x88\x01\x01\x12\x1e\n\x11recomputed_tokens\x18\t \x01(\x05H\x05\x88\x01\x01\x12\x18\n\x0bpreemptions\x18\n \x01(\x05H\x06\x88\x01\x01\x12\x19\n\x0c\x64raft_tokens\x18\x0b \x01(\x05H\x07\x88\x01\x01\x12\"\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0c \x01(\x05H\x08\x88\x01\x01\x12\x12\n\x05local\x18\r \x01(\tH\t\x88\x01\x01\x12\x15\n\x08queue_ms\x18\x0e \x01(\x01H\n\x88\x01\x01\x12\x17\n\nprefill_ms\x18\x0f \x01(\x01H\x0b\x88\x01\x01\x12\"\n\x15prefill_cached_tokens\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x14\n\x0cstore_tokens\x18\x11 \x01(\x05\x12\x17\n\nstore_miss\x18\x12 \x01(\tH\r\x88\x01\x01\x12!\n\x14\x63reated_cache_tokens\x18\x13 \x01(\x05H\x0e\x88\x01\x01\x42\r\n\x0b_handoff_idB\x0c\n\n_transportB\x0e\n\x0c_transfer_msB\x0c\n\n_commit_msB\x17\n\x15_decode_cached_tokensB\x14\n\x12_recomputed_tokensB\x0e\n\x0c_preemptionsB\x0f\n\r_draft_tokensB\x18\n\x16_accepted_draft_tokensB\x08\n\x06_localB\x0b\n\t_queue_msB\r\n\x0b_prefill_msB\x18\n\x16_prefill_cached_tokensB\r\n\x0b_store_missB\x17\n\x15_created_cache_tokens\"\x8a\x01\n\x05\x41udit\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x32\n\x06values\x18\x02 \x03(\x0b\x32\".disagg.internal.Audit.ValuesEntry\x12\x0e\n\x06logits\x18\x03 \x03(\x0c\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32\x90\x02\n\x07Monitor\x12>\n\x07GetLoad\x12\x1c.disagg.internal.LoadRequest\x1a\x15.disagg.internal.Load\x12;\n\x05Probe\x12\x15.disagg.internal.Peer\x1a\x1b.disagg.internal.ProbeReply\x12\x43\n\x05Watch\x12\x1d.disagg.internal.WatchRequest\x1a\x19.disagg.internal.Outcomes0\x01\x12\x43\n\x05\x44rain\x12\x1d.disagg.internal.DrainRequest\x1a\x1b.disagg.internal.DrainReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,16 +42,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINREQUEST']._serialized_end=153
   _globals['_DRAINREPLY']._serialized_start=155
   _globals['_DRAINREPLY']._serialized_end=167
-  _globals['_WATCHREQUEST']._serialized_start=169
-  _globals['_WATCHREQUEST']._serialized_end=221
-  _globals['_OUTCOME']._serialized_start=224
-  _globals['_OUTCOME']._serialized_end=441
-  _globals['_REPORT']._serialized_start=444
-  _globals['_REPORT']._serialized_end=1219
-  _globals['_AUDIT']._serialized_start=1222
-  _globals['_AUDIT']._serialized_end=1360
-  _globals['_AUDIT_VALUESENTRY']._serialized_start=1315
-  _globals['_AUDIT_VALUESENTRY']._serialized_end=1360
-  _globals['_MONITOR']._serialized_start=1363
-  _globals['_MONITOR']._serialized_end=1634
+  _globals['_OUTCOMES']._serialized_start=169
+  _globals['_OUTCOMES']._serialized_end=223
+  _globals['_WATCHREQUEST']._serialized_start=225
+  _globals['_WATCHREQUEST']._serialized_end=277
+  _globals['_OUTCOME']._serialized_start=280
+  _globals['_OUTCOME']._serialized_end=497
+  _globals['_REPORT']._serialized_start=500
+  _globals['_REPORT']._serialized_end=1275
+  _globals['_AUDIT']._serialized_start=1278
+  _globals['_AUDIT']._serialized_end=1416
+  _globals['_AUDIT_VALUESENTRY']._serialized_start=1371
+  _globals['_AUDIT_VALUESENTRY']._serialized_end=1416
+  _globals['_MONITOR']._serialized_start=1419
+  _globals['_MONITOR']._serialized_end=1691
 # @@protoc_insertion_point(module_scope)

@@ -49,7 +49,7 @@ class MonitorStub(object):
         self.Watch = channel.unary_stream(
                 '/disagg.internal.Monitor/Watch',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
-                response_deserializer=disagg_dot_v1_dot_worker__pb2.Outcome.FromString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.Outcomes.FromString,
                 _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/disagg.internal.Monitor/Drain',
@@ -105,7 +105,7 @@ def add_MonitorServicer_to_server(servicer, server):
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=disagg_dot_v1_dot_worker__pb2.WatchRequest.FromString,
-                    response_serializer=disagg_dot_v1_dot_worker__pb2.Outcome.SerializeToString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.Outcomes.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -193,7 +193,7 @@ class Monitor(object):
             target,
             '/disagg.internal.Monitor/Watch',
             disagg_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
-            disagg_dot_v1_dot_worker__pb2.Outcome.FromString,
+            disagg_dot_v1_dot_worker__pb2.Outcomes.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,8 +46,8 @@ class WatchedWorker:
 
     def _watch(self, watch):
         with contextlib.suppress(grpc.RpcError):
-            for outcome in watch:
-                self._outcomes.append(outcome)
+            for message in watch:
+                self._outcomes.extend(message.outcomes)
 
     def body(self, body, assignment):
         body = body | {"kv_transfer_params": msgspec.to_builtins(assignment.params(self.role, self._security))}

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.25  # for the coordinator to notice a loss too
 
 
-class Job(Protocol):
+class Retryable(Protocol):
     """A request, or one choice of a stream that has lost its worker."""
 
     attempts: Attempts
@@ -34,7 +34,7 @@ class Job(Protocol):
         """Give the client decode's reply. If it raises what a retry can mend, the next try must repeat nothing."""
 
 
-class Recovery:
+class RetryLoop:
     def __init__(self, config: Config, coordinator: CoordinatorClient, workers: Workers, metrics: Metrics) -> None:
         self._config = config
         self._coordinator = coordinator
@@ -42,11 +42,11 @@ class Recovery:
         self._metrics = metrics
         self._recomputes = Counter[str]()  # by decode worker: the fallbacks' prompts that it has yet to take up
 
-    async def run(self, job: Job, *, lost: PeerLostError | None = None) -> None:
+    async def run(self, job: Retryable, *, lost: PeerLostError | None = None) -> None:
         """`lost` is how a resumed job lost its decode worker."""
         attempts = job.attempts
         refusal: DisaggError | None = None  # why a request that has lost a decode worker has no other yet
-        give_up_at = 0.0
+        give_up_at = time.monotonic() + self._config.recovery.resume_timeout
         while True:
             if lost is not None:
                 log.info("a request lost its decode worker: %r", str(lost))
@@ -74,7 +74,7 @@ class Recovery:
                 attempts.turned_away()  # it was accepted once, and a stream cannot be told to come again later
                 refusal = error
 
-    async def _try(self, job: Job) -> None:
+    async def _try(self, job: Retryable) -> None:
         pairing = job.attempts.begin(await self._pair(job.attempts))
         exchange = Exchange(self._workers, await job.prepare(pairing), pairing)
         release = self._admit_fallback(exchange)
