@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import signal
@@ -13,20 +14,42 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 import torch
 from support.local import free_address
 from support.waiting import eventually
 
 ON_GPU = torch.cuda.is_available()
 SMALL = ["--enforce-eager", "--gpu-memory-utilization=0.15"]
+POOL = {  # as `Server` is set up, for a config
+    "engine": "vllm",
+    "devices": "cuda:0" if ON_GPU else "cpu",
+    "block_size": 32,
+    "cache_size": "256MiB",
+    "threads": 1,
+    "vllm_args": SMALL,
+}
 CONNECTORS = {
     "disagg": {"kv_connector": "DisaggConnector", "kv_connector_module_path": "disagg.connectors.vllm"},
     "nixl": {"kv_connector": "NixlConnector"},
 }
 
 
-def can_serve():
-    return ON_GPU or "cpu" in importlib.metadata.version("vllm")
+def _can_serve():
+    return bool(importlib.util.find_spec("vllm")) and (ON_GPU or "cpu" in importlib.metadata.version("vllm"))
+
+
+REAL_SERVERS = [  # the marks of a test that starts them
+    pytest.mark.skipif(not _can_serve(), reason="real servers need a vLLM with kernels for this machine"),
+    pytest.mark.timeout(1200),
+]
+
+
+def metric(url, name, label=""):
+    """The sum of a metric's samples that have `label`, on a server or a gateway."""
+    lines = httpx.get(f"{url}/metrics", timeout=60, trust_env=False).text.splitlines()
+    samples = [line for line in lines if line.startswith((f"{name}{{", f"{name} ")) and label in line]
+    return sum(float(sample.split()[-1]) for sample in samples)
 
 
 class Server:
@@ -62,7 +85,8 @@ class Server:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self.http = httpx.Client(base_url=f"http://{host}:{port}", timeout=600, trust_env=False)
+        self.url = f"http://{host}:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
 
     def __enter__(self):
         return self
@@ -99,8 +123,7 @@ class Server:
         return self.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
 
     def metric(self, name, label=""):
-        lines = self.http.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{") and label in line)
+        return metric(self.url, f"vllm:{name}", label)
 
     def cpu_seconds(self):
         return sum(sum(member.cpu_times()[:2]) for member in [self.process, *self.process.children(recursive=True)])

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-pytest.importorskip("vllm")
+pytest.importorskip("vllm", reason="it needs vLLM: run scripts/test-vllm")
 
 import torch
 from support.local import free_address

@@ -11,17 +11,13 @@ import transformers
 from support.commands import ROOT, run, up, write_config
 from support.local import greedy
 from support.oracle import SMOL, assert_as_generate, prompt_of
-from support.vllm_servers import ON_GPU, SMALL, Server, can_serve
+from support.vllm_servers import ON_GPU, POOL, REAL_SERVERS, SMALL, Server
 from support.waiting import eventually
 
-pytestmark = [
-    pytest.mark.skipif(not can_serve(), reason="this vLLM has no kernels for this machine"),
-    pytest.mark.timeout(1200),
-]
+pytestmark = REAL_SERVERS
 DEVICES = {"devices": "cuda:0" if ON_GPU else "cpu", "cache_size": "256MiB", "threads": 1}
 SHARING = SMALL if ON_GPU else ["--enforce-eager"]
 FLOAT32 = {"dtype": "float32"}  # for exact tokens
-VLLM = {"engine": "vllm", "block_size": 32, "vllm_args": SMALL, **DEVICES}
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +154,7 @@ def test_a_mamba2_hybrid_pairs_with_other_ranks_and_another_block_size(tmp_path,
 
 @pytest.mark.parametrize("engines", [("reference", "vllm"), ("vllm", "reference"), ("vllm", "vllm")], ids=" to ".join)
 def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, text, engines):
-    prefill, decode = (VLLM if engine == "vllm" else DEVICES for engine in engines)
+    prefill, decode = (POOL if engine == "vllm" else DEVICES for engine in engines)
     with up(write_config(tmp_path, model=FLOAT32, prefill=prefill, decode=decode)) as (launcher, url):
         http = httpx.Client(base_url=url, timeout=240, trust_env=False)
         reports = [
@@ -184,7 +180,7 @@ def test_up_serves_as_generate_does_whichever_engine_is_on_each_side(tmp_path, t
 @pytest.mark.parametrize(
     "sections",
     [
-        {"model": FLOAT32, "prefill": VLLM | {"chunk_tokens": 96}, "decode": VLLM},
+        {"model": FLOAT32, "prefill": POOL | {"chunk_tokens": 96}, "decode": POOL},
         {
             role: {"engine": "vllm", "devices": DEVICES["devices"], "vllm_args": SHARING}
             for role in ("prefill", "decode")
@@ -198,7 +194,7 @@ def test_verify_passes_vllm_pools(tmp_path, sections):
 
 
 def test_a_seeded_answer_is_the_same_when_its_decode_server_dies(tmp_path, text):
-    sections = {"model": FLOAT32, "prefill": VLLM, "decode": VLLM | {"workers": 2}}
+    sections = {"model": FLOAT32, "prefill": POOL, "decode": POOL | {"workers": 2}}
     body = greedy(text[:40], 60) | {"temperature": 1, "seed": 5}
     with up(write_config(tmp_path, **sections)) as (launcher, url):
         http = httpx.Client(base_url=url, timeout=240, trust_env=False)
@@ -219,7 +215,7 @@ def test_a_seeded_answer_is_the_same_when_its_decode_server_dies(tmp_path, text)
 
 
 def test_a_guarded_cluster_routes_by_vllms_events_and_outlives_a_server(tmp_path, text):
-    sections = {"model": FLOAT32, "prefill": VLLM | {"workers": 2}, "decode": VLLM, "security": {"token": "sesame"}}
+    sections = {"model": FLOAT32, "prefill": POOL | {"workers": 2}, "decode": POOL, "security": {"token": "sesame"}}
     with up(write_config(tmp_path, **sections)) as (launcher, url):
         http = httpx.Client(base_url=url, timeout=240, trust_env=False)
 

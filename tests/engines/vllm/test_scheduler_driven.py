@@ -3,6 +3,9 @@
 import time
 
 import pytest
+
+pytest.importorskip("vllm", reason="it needs vLLM: run scripts/test-vllm")
+
 import vllm
 from support.commands import started
 from support.local import free_address

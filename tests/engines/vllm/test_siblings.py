@@ -3,6 +3,9 @@
 import random
 
 import pytest
+
+pytest.importorskip("vllm", reason="it needs vLLM: run scripts/test-vllm")
+
 from support.oracle import prompt_of
 from support.vllm_pair import HYBRID, make_pairs, requests_of
 from support.waiting import eventually

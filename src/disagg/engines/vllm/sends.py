@@ -137,7 +137,7 @@ class Sends:
         self.held[request_id] = HeldBlocks(send, blocks_of(tables), pin, RankOutcomes(len(self._addresses)))
         self._orders.sends[request_id] = SendOrder(send.ticket, kv_slice, request.lora_request)
         if send.assigned is not None:
-            send.assigned.publish(_report(send))
+            send.assigned.publish(_report(send, self._manager.estimate_cached_tokens(request)))
         return True, self._offer(send)
 
     def make_room(self) -> None:
@@ -246,8 +246,10 @@ class Sends:
             request.truncate_block_hashes(hash_block_size, self._vllm_config.num_hash_lookahead_tokens)
 
 
-def _report(send: PromptSend) -> Report:
-    report = Report(prefill_cached_tokens=send.cached)
+def _report(send: PromptSend, now_cached: int) -> Report:
+    """`now_cached` is how many of the request's tokens are in the prefix cache, now that it has finished."""
+    created = min(now_cached, send.request.num_prompt_tokens) - send.cached
+    report = Report(prefill_cached_tokens=send.cached, created_cache_tokens=max(0, created))
     if send.asked_at is not None and send.started_at is not None:
         report.queue_ms = milliseconds(send.started_at - send.asked_at)
         report.prefill_ms = milliseconds(time.monotonic() - send.started_at)
