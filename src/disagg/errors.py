@@ -56,7 +56,7 @@ class PeerLostError(HandoffError):
 
 
 class ResourceExhaustedError(PeerLostError):
-    """A link could not open, because one side is out of file descriptors or shared memory. A retry may succeed."""
+    """A link could not open, as one side is out of file descriptors, shared memory or threads. A retry may succeed."""
 
 
 class HandoffTimeoutError(HandoffError):

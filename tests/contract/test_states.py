@@ -20,4 +20,5 @@ def test_every_live_state_can_fail():
 
 def test_nothing_is_sent_unapproved_or_committed_unlanded():
     assert ways_into(State.SENDING) == {(State.VALIDATING, Event.APPROVE)}
+    assert ways_into(State.SEALED) == {(State.VERIFYING, Event.SEAL)}
     assert ways_into(State.COMMITTED) == {(State.LANDED, Event.COMMIT)}

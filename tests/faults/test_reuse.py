@@ -1,6 +1,7 @@
 """No block or slot gets a new owner while anything can still touch it."""
 
 import pytest
+from support.agents import on_the_loop, receiving, sending
 from support.local import LocalCluster
 from support.oracle import assert_as_generate, prompt_of
 from support.steps import deferred, held_at_step
@@ -41,7 +42,7 @@ def test_blocks_wait_for_the_fence_while_a_cancelled_handoffs_chunk_is_late(clus
         eventually(lambda: cancels)
         waiting = cluster.submit(Y)
         eventually(lambda: cluster.worker("decode-0")["requests"] == 2)
-        assert [receive.done() for receive in agent._receives] == [False], "only X has blocks"
+        assert len(receiving(agent)) == 1, "only X has blocks"
     assert_as_generate(kimi, Y, waiting.result())
 
 
@@ -52,7 +53,7 @@ def test_a_slot_is_not_handed_on_while_a_step_is_queued_on_it(cluster, kimi):
         eventually(lambda: not cluster.worker("decode-0")["requests"])
         waiting = cluster.submit(Y)
         eventually(lambda: cluster.worker("decode-0")["requests"])
-        assert not cluster.engines["decode-0"].agent._receives
+        assert not receiving(cluster.engines["decode-0"].agent)
     assert_as_generate(kimi, Y, waiting.result())
 
 
@@ -70,8 +71,10 @@ def test_a_slow_source_stays_pinned_while_everything_else_is_evicted(cluster, ki
         response = cluster.submit(X, cache_salt=str(error))
         eventually(lambda: sends and [handoff["stage"] for handoff in cluster.status()["moving"]] == ["transfer"])
         assert cluster.run(churn()) == 0
-        with prefill.agent._lock:
-            assert not error or next(iter(prefill.agent._offers.live.values()))._fail(error)
+        if error:
+            (send,) = sending(prefill.agent)
+            on_the_loop(prefill.agent, send.fail, error)
+            eventually(lambda: send.error)
     if error:
         assert response.result().status_code == 503
         assert "the sender broke" in response.result().text

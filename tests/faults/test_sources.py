@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.agents import receiving
 from support.pools import Worker, attention, layout
 from support.processes import CONTEXT
 from support.raw_peer import RawPeer
@@ -60,7 +61,7 @@ def test_a_source_that_never_answers_a_cancel_is_fenced_and_the_blocks_come_back
         def ping(link=hello.link):
             peer.frame(link, peer.loop.PING)
 
-        eventually(lambda: ping() or receive._streams)  # noqa: B023
+        eventually(lambda: ping() or any(state.streams for state in receiving(receiver)))
         assert receive.cancel()
         eventually(lambda: (pings and ping()) or receive.done())  # noqa: B023
         with pytest.raises(HandoffCancelledError):

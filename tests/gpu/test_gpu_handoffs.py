@@ -34,7 +34,7 @@ def serve(pipe, device, path, order):
                 torch.cuda._sleep(10**8)
             for tensor, right in zip(source.all_tensors(), values, strict=True):
                 tensor.copy_(right)
-            agent.send(Ticket(name, CUT), source.slice(tables, CUT), computed=computed)._result.exception()
+            agent.send(Ticket(name, CUT), source.slice(tables, CUT), computed=computed)._result.wait()
 
 
 def on_gpus(count, *values):

@@ -15,6 +15,7 @@ from support.raw_peer import CONTROL_TAG, HEADER, RawPeer
 
 from disagg.transport import library
 from disagg.transport.channel import Channel, Context, Framing, Listener, Region
+from disagg.transport.event_loop import EventLoop
 from disagg.transport.fabric import UCX_SETTINGS
 
 LINK, SIZE, THEIRS, OPEN, READY, LAST = 7, 4096, 2**40, 1, 4, 77
@@ -84,7 +85,10 @@ def main(examples, module=None):
         spec = importlib.util.spec_from_file_location("disagg.transport._native", module)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     loop, peer, seen = library.loop("native"), RawPeer(), Counter()
-    context = Context(loop, loop.create_context(UCX_SETTINGS | {"TLS": "posix,sysv"}))
+    context = Context(loop, loop.create_context(UCX_SETTINGS | {"TLS": "posix,sysv"}), EventLoop(loop))
+
+    def run_until(condition):
+        peer.progress_until(lambda: context.events.run_once(0) or condition())
 
     @settings(
         max_examples=int(examples), derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -99,10 +103,9 @@ def main(examples, module=None):
         for data, tag in sent:
             peer.send(data, tag)
         peer.frame(LINK, OPEN, LAST, 1)  # once this has been opened, every frame before it has been handled
-        peer.progress_until(lambda: victim.is_closed or LAST in victim.streams)
+        run_until(lambda: victim.is_closed or LAST in victim.streams)
         victim.channel.close(force=True)
-        peer.progress_until(lambda: victim.is_closed)
-        victim.channel.join()
+        run_until(lambda: victim.is_closed)
         as_data = {byte for data, tag in sent if tag < CONTROL_TAG for byte in data}
         assert set(victim.pool.tolist()) <= {0, 0xEE} | as_data, "it copied from outside the mapping"
         seen.update(written=bool(victim.pool.any()), stale=victim.channel.stale_frames, messages=len(sent))

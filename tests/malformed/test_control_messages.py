@@ -134,7 +134,7 @@ def test_greetings_and_notes_to_an_agent(agent):
         peer.frame(greeting.link, peer.loop.OPEN, 1, 0, data.draw(st.sampled_from([note, note, note[:-3]])))
         peer.frame(greeting.link, peer.loop.CANCEL, 1)
         peer.progress_until(send.done)
-        for link in source._peers._links:
+        for link in source._peers.links:
             link.channel.close(force=True)
 
     talk()

@@ -3,6 +3,8 @@
 import itertools
 from dataclasses import dataclass, field
 
+from disagg.contract.states import FINAL
+
 CELL, MESSAGE_CELLS = 8, 12
 
 
@@ -101,7 +103,7 @@ class Channel:
 
     def _land(self, stream, start, values):
         flow, owner = self._flows[stream], self._listener._owners.get(stream)
-        self._world.require(owner and not owner.done(), "a message landed in blocks that had been given back")
+        self._world.require(owner and owner.state not in FINAL, "a message landed in blocks that had been given back")
         self._rank.cells.update(zip(flow.addresses[start:], values, strict=False))
         flow.done, flow.checksum = flow.done + len(values), (flow.checksum + checksum_of(start, values)) % 2**64
         self._finish(stream)

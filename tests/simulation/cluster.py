@@ -198,7 +198,8 @@ class Cluster:
             require(excused or not isinstance(client.outcome, ContractError), f"for no reason, {client.outcome}")
         for worker in (process for process in self.processes.values() if isinstance(process, Prefill | Decode)):
             require(all(handoff.done() for handoff in worker.handoffs), "a handoff never ended")
-            require(not any(rank.offers.live for rank in worker.ranks), "an offer leaked")
+            require(not any(rank.loop.offers.live for rank in worker.ranks), "an offer leaked")
+            require(not any(rank.loop.claims.by_receive for rank in worker.ranks), "a claim leaked")
             require(not any(blocks.in_use for blocks in worker.cache.blocks.values()), "a block leaked")
 
     def _start(self, name):

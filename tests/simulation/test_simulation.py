@@ -5,8 +5,8 @@ import pytest
 from disagg.contract import validation
 from disagg.contract.states import Event, State
 from disagg.engines.reference.cache.pin import BlockPin
-from disagg.transfer import receive
-from disagg.transfer.handoff import Handoff
+from disagg.transfer import lanes
+from disagg.transfer.handoff_state import HandoffState
 from simulation.cluster import simulate
 
 FAULTS = ("lost message", "late message", "repeated message", "crash", "pause", "cancel", "revoked source")
@@ -15,7 +15,10 @@ FAULTS = ("lost message", "late message", "repeated message", "crash", "pause", 
 @pytest.mark.parametrize("count", [250, pytest.param(100_000, marks=[pytest.mark.soak, pytest.mark.timeout(7200)])])
 def test_no_schedule_breaks_an_invariant(count):
     seen = sum(map(simulate, range(count)), Counter())
-    assert all(seen[kind] for kind in (*FAULTS, "resume", "commit", "PIN_REVOKED", "SHORT_TRANSFER", "COVERAGE_GAP"))
+    assert all(
+        seen[kind]
+        for kind in (*FAULTS, "busy loop", "resume", "commit", "PIN_REVOKED", "SHORT_TRANSFER", "COVERAGE_GAP")
+    )
 
 
 def test_a_seed_repeats_its_schedule():
@@ -23,9 +26,9 @@ def test_a_seed_repeats_its_schedule():
 
 
 def abort_at_once(handoff):
-    if handoff._state is State.DRAINING:
+    if handoff.state is State.DRAINING:
         handoff._move(Event.FENCE)
-        handoff._result.set_exception(handoff._error)
+        handoff._end(handoff.error)
 
 
 def nothing(*_, **__):
@@ -36,11 +39,12 @@ def nothing(*_, **__):
     ("owner", "name", "stand_in", "symptom"),
     [
         pytest.param(
-            Handoff, "_abort_if_fenced", abort_at_once, "landed in blocks that had been given back", id="fence"
+            HandoffState, "_abort_if_fenced", abort_at_once, "landed in blocks that had been given back", id="fence"
         ),
+        pytest.param(HandoffState, "_decide_success", nothing, "an accepted cancel", id="a cancel against a success"),
         pytest.param(BlockPin, "verify", nothing, "holds the wrong bytes", id="the source's part of the seal"),
-        pytest.param(receive, "check_seal", nothing, "holds the wrong bytes", id="the destination's part of the seal"),
-        pytest.param(receive, "check_landed", nothing, "holds the wrong bytes", id="coverage of what landed"),
+        pytest.param(lanes, "check_seal", nothing, "holds the wrong bytes", id="the destination's part of the seal"),
+        pytest.param(lanes, "check_landed", nothing, "holds the wrong bytes", id="coverage of what landed"),
         pytest.param(validation, "_check_coverage", nothing, "an error was logged", id="coverage of the slices"),
     ],
 )

@@ -1,12 +1,11 @@
 """Prefill and decode workers, around the product's handoffs, cache and scheduler."""
 
-import threading
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from disagg import HandoffCancelledError, HandoffError, PeerLostError, Slice, Ticket
+from disagg import HandoffCancelledError, HandoffError, PeerLostError, Receipt, Slice, Ticket
 from disagg.config.schema import DecodeConfig
-from disagg.contract.states import State
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
 from disagg.engines.reference.cache.pin import BlockPin
@@ -14,8 +13,8 @@ from disagg.engines.reference.worker.scheduler import Phase, Request, Scheduler
 from disagg.net import wire
 from disagg.transfer.handoff import blame
 from disagg.transfer.link import Link
-from disagg.transfer.offers import Offers
-from disagg.transfer.receive import ClaimedBlocks, Receive
+from disagg.transfer.rank_loop import RankLoop
+from disagg.transfer.runtime import Runtime
 from disagg.v1 import coordinator_pb2, transfer_pb2
 from simulation.channel import Channel
 from simulation.model import LONGEST, Model, layout_for, next_token
@@ -25,23 +24,35 @@ QUEUE_TIMEOUT = 60.0
 DECODE = DecodeConfig(chunk_tokens=5, max_awaiting=2)
 
 
-class OrderedLink(Link):
-    """Handoffs keep their streams in a set, whose order must not depend on where objects lie in memory."""
-
-    def __hash__(self):
-        return self.channel.number
-
-
 class Rank:
+    """An agent. Its control loop takes each action at once, or now and then after other things have happened."""
+
     def __init__(self, process, memory, layout):
-        self.process, self.memory, self.cells, self.lock = process, memory, {}, threading.RLock()
-        self.offers = Offers(
-            self.lock, process, process.clock, lambda work: process.after(process.world.latency(), work)
-        )
-        self.claims, self._links = ClaimedBlocks(memory.layout), {}
+        self.process = process
+        self.memory = memory
+        self.cells = {}
+        self.actions = deque()
+        self._links = {}
+        runtime = Runtime(self._call_soon, self._call_aside, process.clock, lambda: None)
+        self.loop = RankLoop(memory, runtime, process, self.dial)
         orders = [transfer_pb2.AxisOrder(group=g, tensor=t, axes=axes) for (g, t), axes in memory.orders.items()]
         framing = {"checksum": True, "stall_timeout": STALL, "message_size": 1024, "in_flight": 4}
         self.hello = transfer_pb2.Hello(layout=layout, rank=memory.rank, orders=orders, **framing)
+
+    def _call_soon(self, action, *arguments):
+        world = self.process.world
+        if not self.actions:
+            self.process.after(world.latency() if world.happens("busy loop", 0.3) else 0, self._run_actions)
+        self.actions.append((action, arguments))
+
+    def _run_actions(self):
+        while self.actions:
+            action, arguments = self.actions[0]
+            action(*arguments)
+            self.actions.popleft()
+
+    def _call_aside(self, job):
+        self.process.after(self.process.world.latency(), job)
 
     def dial(self, address):
         known = self._links.get(address)
@@ -52,14 +63,14 @@ class Rank:
         wire = Wire(self.process, source.process)
         ends = Channel(wire, 0, self), Channel(wire, 1, source)
         for end, other in (ends, ends[::-1]):
-            end.peer, end.number = other, next(self.process.world.numbers)
+            end.peer = other
 
         def greet():
-            OrderedLink(source.memory, ends[1], (source.hello, self.hello), source.lock, source.offers.accept)
+            Link(source.memory, ends[1], (source.hello, self.hello), source.loop.offers.accept)
             wire.send(1, answered)
 
         def answered():
-            future.set_result(OrderedLink(self.memory, ends[0], (self.hello, source.hello), self.lock, None))
+            future.set_result(Link(self.memory, ends[0], (self.hello, source.hello), None))
 
         wire.on_closed[0] = lambda: future.set_exception(PeerLostError("the source did not answer"))
         wire.send(0, greet)
@@ -74,16 +85,18 @@ class Joint:
         self._cancelled = []
         worker.handoffs += parts
         for part in parts:
-            part.add_done_callback(lambda part: worker.after(0, lambda: self._on_end(part)))
+            part.add_done_callback(self._on_end)
 
     def cancel(self, error=None):
         self.error = self.error or error or HandoffCancelledError("cancelled")
         self._cancelled += [part for part in self.parts if part.cancel()]
 
     def _on_end(self, part):
-        require, error = self._worker.world.require, part._result.exception()
+        require = self._worker.world.require
+        error = None if isinstance(part._result.value, Receipt) else part._result.value
         require(part not in self._ended, "a handoff ended twice")
-        require(error or part not in self._cancelled, "an accepted cancel was reported as a success")
+        is_cancelled = isinstance(error, HandoffCancelledError)
+        require(is_cancelled or part not in self._cancelled, "an accepted cancel did not end in a cancel")
         require(type(error) is not HandoffError, f"a handoff ended in an untyped error: {error}")
         self._ended.append(part)
         if error:
@@ -174,7 +187,7 @@ class Prefill(Worker):
             return
         job = Job(body, BlockTable())
         self.jobs.append(job)
-        job.send = Joint(self, [rank.offers.expect(body.ticket) for rank in self.ranks], reply)
+        job.send = Joint(self, [rank.loop.expect(body.ticket) for rank in self.ranks], reply)
         job.send.parts[0].requested.add_done_callback(lambda _: self.after(0, requested))
         call.on_closed[1] = job.send.cancel
 
@@ -182,7 +195,7 @@ class Prefill(Worker):
         waiting = [job for job in self.jobs if job.is_requested and not job.is_computed]
         if waiting and not self._computing:
             self._take_turn(waiting[0])
-        if not self._timer_is_set and any(rank.offers.live for rank in self.ranks):
+        if not self._timer_is_set and any(rank.loop.offers.live for rank in self.ranks):
             self._timer_is_set = True
             self.after(QUEUE_TIMEOUT, self._expire)
         self.audit(job.table for job in self.jobs)
@@ -190,7 +203,7 @@ class Prefill(Worker):
     def _expire(self):
         self._timer_is_set = False
         for rank in self.ranks:
-            rank.offers.expire(QUEUE_TIMEOUT)
+            rank.loop.expire(QUEUE_TIMEOUT)
 
     def _take_turn(self, job):
         ticket, tokens, table = job.body.ticket, job.body.tokens, job.table
@@ -201,7 +214,7 @@ class Prefill(Worker):
             skip = ticket.cut if self.world.happens("short slice", 0.03) else 0
             kv_slice = Slice.of(self.layout, tokens, table.blocks, cut=ticket.cut, skip=skip)
             pin = BlockPin(self.cache, kv_slice, table.root, tokens)
-            sends = [rank.offers.offer(ticket, kv_slice, table.computed, pin, lambda: None) for rank in self.ranks]
+            sends = [rank.loop.send(ticket, kv_slice, table.computed, pin) for rank in self.ranks]
             self.cluster.sends.setdefault(ticket, []).append(sends)
             job.is_offered = True
         stop = self.cache.chunk_end(table, ticket.cut, 5) if not has_failed and table.computed < ticket.cut else 0
@@ -266,18 +279,15 @@ class Decode(Worker):
     def _fetch(self, request):
         pairing, ticket, table = request.body.pairing, request.body.ticket, request.table
         kv_slice = Slice.of(self.layout, request.tokens, table.blocks, cut=ticket.cut, skip=table.reused)
-        receives = [Receive(ticket, kv_slice, rank.memory, rank.lock, self.clock, None) for rank in self.ranks]
-        for rank, receive in zip(self.ranks, receives, strict=True):
-            receive._start(rank.claims, pairing.prefill.transfer_addresses, rank.dial)
+        receives = [rank.loop.receive(ticket, kv_slice, pairing.prefill.transfer_addresses) for rank in self.ranks]
         request.receive = Joint(self, receives, lambda error: self._land(request, ticket, error))
 
     def _land(self, request, ticket, error):
         request.receive = None
         self.world.counts[getattr(error, "violation", type(error).__name__) if error else "commit"] += 1
         if not error:
-            sealed = (
-                all(send._state is State.SEALED for send in sends) for sends in self.cluster.sends.get(ticket, ())
-            )
+            attempts = self.cluster.sends.get(ticket, ())
+            sealed = (all(isinstance(send._result.value, Receipt) for send in sends) for sends in attempts)
             self.world.require(any(sealed), "a handoff was committed unsealed")
             self.model.check(request.table.blocks, request.tokens, ticket.cut)
         if request.call.open[1] and not error:

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from support.agents import sending
 from support.commands import ROOT
 from support.local import free_address
 from support.pools import UNTOUCHED, Worker, attention, layout, recurrent
@@ -24,7 +25,7 @@ from disagg import (
 
 
 def asked(rig):
-    return eventually(lambda: any(send._requests for send in rig.sender._offers.live.values()))
+    return eventually(lambda: any(send.lanes for send in sending(rig.sender)))
 
 
 @pytest.mark.parametrize("first", ["send", "receive"])
@@ -68,8 +69,9 @@ def test_a_handoff_of_nothing_still_needs_the_seal(agent):
     sender, ticket, tables = agent(source.pools[0]), Ticket("empty", 16), source.tables(16)
     send = sender.send(ticket, source.slice(tables, 16), computed=0)
     receive = agent(destination.pools[0]).receive(ticket, destination.slice(tables, 16, skip=16), sender.address)
-    eventually(lambda: send._read)
-    assert not receive.done()
+    send.requested.result(60)
+    with pytest.raises(TimeoutError):
+        receive.wait(0.1)
     send.advance(16)
     assert receive.wait(60).kv_bytes == 0
 
@@ -253,9 +255,10 @@ def test_a_renewed_offer_outlasts_its_timeout_while_others_lapse(make_rig):
     now = [0.0]
     rig = make_rig(source={"queue_timeout": "1s", "clock": lambda: now[0]})
     renewed, *others = (rig.send(ticket=Ticket(f"lease-{number}", 32)) for number in range(10))
+    state = eventually(lambda: rig.sender._handoffs.offers.live.get(("lease-0", 0)))
     for now[0] in (0.8, 1.6, 2.4):
         rig.receiver.renew(renewed.ticket, rig.sender.address)
-        eventually(lambda: renewed._waiting_since == now[0])
+        eventually(lambda: state.waiting_since == now[0])
     for send in others:
         with pytest.raises(HandoffTimeoutError):
             send.wait(60)

@@ -27,7 +27,7 @@ def send_half(pipe, way):
         pipe.send(agent.address)
         pipe.recv()
         send.advance(64)
-        pipe.send(type(send._result.exception()).__name__)
+        pipe.send(type(send._result.wait()).__name__)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -11,7 +11,7 @@ import pytest
 
 from disagg import ContractError, HandoffError, Slice, Violation
 from disagg.contract.route import Route
-from disagg.transfer import send as send_module
+from disagg.transfer import send_state
 from disagg.transport.channel import Channel, Region
 from disagg.transport.staged_channel import StagedChannel
 
@@ -71,7 +71,7 @@ def test_a_source_that_computes_past_the_cut(rig):
 
 
 def test_a_wrong_seed_position_is_caught_again_at_the_commit(rig, monkeypatch):
-    monkeypatch.setattr(send_module, "validate", lambda *_: None)
+    monkeypatch.setattr(send_state, "validate", lambda *_: None)
     rig.send(dataclasses.replace(rig.offered, seed_position=31))
     assert_refused(rig.receive(), Violation.SEED_POSITION, 31, 32)
 
@@ -85,7 +85,7 @@ def test_a_sender_that_seals_less_than_the_manifest(rig, way, monkeypatch, units
     """Its manifest digest is right, and so is its checksum of what it did send."""
     if way["map_pools"] and units.start:  # a copy has no messages to be short
         arrives = 456
-    kind = StagedChannel if rig.sender._peers._fabric.stager else Channel
+    kind = StagedChannel if rig.sender._fabric.stager else Channel
     send = kind.send
     with monkeypatch.context() as patch:
         patch.setattr(kind, "send", lambda c, s, region, *a: send(c, s, Region(region.runs, region.units[units]), *a))

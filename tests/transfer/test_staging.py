@@ -13,7 +13,7 @@ STAGED = {"staging": "always"}
 
 
 def rings(agent):
-    return agent._peers._fabric.stager.rings
+    return agent._fabric.stager.rings
 
 
 class Gate:
@@ -75,7 +75,8 @@ def test_a_message_within_one_run_is_sent_from_the_pool_itself(agent, monkeypatc
 @pytest.mark.parametrize("side", ["send", "receive"])
 def test_nothing_touches_a_pool_until_the_engines_queued_work_is_done(make_rig, monkeypatch, side):
     rig, gate = make_rig(source=STAGED, destination=STAGED), Gate()
-    monkeypatch.setattr((rig.sender if side == "send" else rig.receiver)._peers, "record_event", lambda: gate)
+    gated = rig.sender if side == "send" else rig.receiver
+    monkeypatch.setattr(gated._fabric.stager.kernels, "record_event", lambda: gate)
     rig.send()
     receive = rig.receive()
     for _ in range(20):
@@ -115,12 +116,12 @@ def test_a_kernel_that_fails_ends_its_handoff_and_no_later_one(make_rig, monkeyp
 
 def test_buffers_that_a_lost_peer_might_still_write_are_not_reused(make_rig, monkeypatch):
     rig = make_rig(source=STAGED, destination=STAGED)
-    monkeypatch.setattr(rig.sender._peers, "record_event", Gate)
+    monkeypatch.setattr(rig.sender._fabric.stager.kernels, "record_event", Gate)
     rig.send()
     receive, ring = rig.receive(), rings(rig.receiver)[False]
     whole = 64 * 2**20 // 1024 // 2
     eventually(lambda: ring.available == whole - 4)
-    rig.receiver._peers._links[0].channel.close(force=True)
+    rig.receiver._peers.links[0].channel.close(force=True)
     with pytest.raises(PeerLostError):
         receive.wait(60)
     assert (len(ring.quarantined), ring._free, ring.available) == (4, [], whole)

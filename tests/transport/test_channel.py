@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
+from support.waiting import eventually
 
 from disagg import ConfigError, TransferConfig
 from disagg.transport.channel import Framing, Listener, Region
@@ -34,10 +35,15 @@ def ends(path, request):
     for end, other in ((source, destination), (destination, source)):
         end.events = Events()
         end.connect(other.address, 7, end.events, ping=1, stall_timeout=60)
+    is_over = threading.Event()
+    loop = threading.Thread(target=fabric.events.run_until, args=(is_over.is_set,))
+    loop.start()
     yield source, destination
     for end in (source, destination):
         end.close()
-        end.join()
+    eventually(lambda: source.is_closed and destination.is_closed)
+    fabric.events.call_soon(is_over.set)
+    loop.join()
     fabric.close()
 
 

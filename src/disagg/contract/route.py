@@ -70,6 +70,13 @@ class Route:
             for (writer, reader), carried in sorted(boxes.items())
         )
 
+    def lane(self, source_rank: int, destination_rank: int) -> Lane:
+        """It has no boxes if the two ranks share nothing."""
+        for lane in self.lanes:
+            if lane.source_rank == source_rank and lane.destination_rank == destination_rank:
+                return lane
+        return Lane(source_rank, destination_rank, ())
+
     def _boxes(self, group: Group, rank: int) -> Iterator[tuple[int, Box]]:
         """All that a destination rank needs of one group, each box with the source rank that sends it."""
         source = self.source

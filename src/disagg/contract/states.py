@@ -12,6 +12,7 @@ class State(Enum):
     WAITING = auto()  # for the other side
     VALIDATING = auto()  # source: the destination has asked, and the contract is being checked
     SENDING = auto()
+    VERIFYING = auto()  # source: every byte has been read, and the pin is being asked
     SEALED = auto()
     RECEIVING = auto()
     LANDED = auto()  # destination: every writer has ended
@@ -23,7 +24,8 @@ class State(Enum):
 class Event(Enum):
     MATCH = auto()  # the source has named its blocks, and every destination rank has asked
     APPROVE = auto()
-    SEAL = auto()  # every byte has been read, and the pin still holds
+    READ = auto()
+    SEAL = auto()  # the pin still holds
     POST = auto()
     LAND = auto()
     COMMIT = auto()  # every byte of the manifest is here, and every seal is right
@@ -37,7 +39,8 @@ TRANSITIONS: dict[tuple[State, Event], State] = {
     # The source.
     (State.WAITING, Event.MATCH): State.VALIDATING,
     (State.VALIDATING, Event.APPROVE): State.SENDING,
-    (State.SENDING, Event.SEAL): State.SEALED,
+    (State.SENDING, Event.READ): State.VERIFYING,
+    (State.VERIFYING, Event.SEAL): State.SEALED,
     # The destination.
     (State.WAITING, Event.POST): State.RECEIVING,
     (State.RECEIVING, Event.LAND): State.LANDED,
@@ -46,6 +49,7 @@ TRANSITIONS: dict[tuple[State, Event], State] = {
     (State.WAITING, Event.FAIL): State.DRAINING,
     (State.VALIDATING, Event.FAIL): State.DRAINING,
     (State.SENDING, Event.FAIL): State.DRAINING,
+    (State.VERIFYING, Event.FAIL): State.DRAINING,
     (State.RECEIVING, Event.FAIL): State.DRAINING,
     (State.LANDED, Event.FAIL): State.DRAINING,
     (State.DRAINING, Event.FENCE): State.ABORTED,

@@ -1,6 +1,6 @@
 """Every gRPC server and channel is made here, so that all have the same TLS, token, version check and limits."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -50,7 +50,7 @@ class Network:
             )
         return grpc.aio.insecure_channel(target, self._channel_options, interceptors=senders)
 
-    def server(self, threads: ThreadPoolExecutor) -> grpc.Server:
+    def server(self, threads: Executor) -> grpc.Server:
         return grpc.server(threads, options=self._options, interceptors=[interceptors.ServerInterceptor(self._token)])
 
     def async_server(self) -> grpc.aio.Server:

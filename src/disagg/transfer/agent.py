@@ -2,30 +2,40 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.config.values import split_address
 from disagg.contract.slices import Slice, Ticket
-from disagg.errors import ConfigError, HandoffCancelledError, PeerLostError
+from disagg.errors import ConfigError, HandoffCancelledError, PeerLostError, ResourceExhaustedError, SettingError
 from disagg.net import rpc, wire
+from disagg.net.addresses import is_loopback
+from disagg.transfer import processes
 from disagg.transfer.control import Control
-from disagg.transfer.link import Link
-from disagg.transfer.offers import Offers
-from disagg.transfer.peers import Peers
+from disagg.transfer.peers import MAX_DIALS, Peers
 from disagg.transfer.pool import Pool
-from disagg.transfer.receive import ClaimedBlocks, Receive
+from disagg.transfer.rank_loop import RankLoop
+from disagg.transfer.receive import Receive
+from disagg.transfer.runtime import Runtime
 from disagg.transfer.send import Pin, Send
+from disagg.transfer.threads import ElasticThreads
+from disagg.transport import shortages
+from disagg.transport.fabric import Fabric
 from disagg.v1.transfer_pb2 import Open
+from disagg.v1.transfer_pb2_grpc import add_TransferServicer_to_server
+
+log = logging.getLogger(__name__)
+_TICK_SECONDS = 0.5
+_CALLBACK_SECONDS = 1.0  # how long `close` waits for callbacks, which may be waiting for its caller
 
 
 class Agent:
-    """Moves handoffs to and from `pool`. It is thread-safe, and neither `send` nor `receive` waits for the peer.
+    """Moves handoffs to and from `pool`. It is thread-safe, and only `close` waits: the rest just enqueue.
 
     It listens on `address`; give destinations `agent.address`, which has the port that was chosen. On a loopback
     address UCX keeps to loopback too, unless given a `nic`. `advertise` is the host, with or without a port, at which
@@ -51,17 +61,50 @@ class Agent:
         security: SecurityConfig | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._memory, self._config, self._clock = pool._memory, config or TransferConfig(), clock
-        self._lock = threading.RLock()  # guards every handoff and link of this agent
-        self._closed = threading.Event()
+        self._config = config or TransferConfig()
         self._pid = os.getpid()
-        self._offers = Offers(self._lock, control, clock, _on_a_thread)
-        self._receives: set[Receive] = set()
-        self._claims = ClaimedBlocks(pool.layout)
+        self._is_closing = False
+        self._close_lock = threading.Lock()
+        self._is_stopping = False  # the control loop's own
         network = rpc.Network(security or SecurityConfig(), self._config.stall_timeout)
-        self._peers = Peers(pool, self._config, network, address, advertise, nic, self._lock, self._offers.accept)
-        self._timer = threading.Thread(target=self._keep_time, name="disagg-timer", daemon=True)
-        self._timer.start()
+        _check_can_listen(self._config, network, address, nic)
+
+        with contextlib.ExitStack() as on_failure:
+            try:
+                self._fabric = Fabric(
+                    self._config,
+                    loopback=is_loopback(address),
+                    device=pool._memory.device,
+                    nic=nic,
+                    may_leave_loopback=network.may_leave_loopback,
+                )
+                on_failure.callback(self._fabric.close)
+                self._aside = ElasticThreads("disagg-aside")
+                on_failure.callback(self._aside.close)
+                self._greeters = ElasticThreads("disagg-greet", MAX_DIALS + 4)  # each probe holds one
+                on_failure.callback(self._greeters.close)
+
+                runtime = Runtime(self._fabric.events.call_soon, self._aside.run, clock, self._fabric.record_event)
+                self._peers = Peers(pool, self._config, network, self._fabric, runtime)
+                self._handoffs = RankLoop(pool._memory, runtime, control, self._peers.dial)
+                self._peers.accept = self._handoffs.offers.accept
+                self._server = network.server(self._greeters)
+                add_TransferServicer_to_server(self._peers, self._server)
+                self._peers.address = network.listen(self._server, address, "address", advertise)
+                self._spare_descriptor = shortages.SpareDescriptor()
+                on_failure.callback(self._spare_descriptor.close)
+
+                self._thread = threading.Thread(target=self._run, name="disagg-control", daemon=True)
+                self._thread.start()
+                on_failure.callback(self._stop_thread)
+                self._server.start()
+            except RuntimeError as error:
+                if "thread" not in str(error):
+                    raise
+                raise SettingError("address", f"cannot listen on {address}, as {shortages.no_thread()}") from None
+            on_failure.pop_all()
+        processes.never_destroy_in_children(self)
+        processes.never_destroy_in_children(self._peers)
         atexit.register(self.close)  # the data loop must stop before the tensors go
 
     @property
@@ -76,7 +119,7 @@ class Agent:
     @property
     def stale_messages(self) -> int:
         """How many messages were dropped for naming a handoff or a link that is over."""
-        return self._offers.stale + self._peers.stale_frames
+        return self._handoffs.offers.stale + self._peers.stale_frames
 
     def expect(self, ticket: Ticket) -> Send:
         """Begin a send that has no blocks yet, so as to take none until its `requested` says that the destination has.
@@ -84,8 +127,8 @@ class Agent:
         `send` with the same ticket then gives it its slice. Until it is requested it has no timeout, so cancel it if
         the request goes away. From then on, `send` must come within `queue_timeout`, unless it is renewed.
         """
-        with self._call(ticket):
-            return self._offers.expect(ticket)
+        self._check_call(ticket)
+        return self._handoffs.expect(ticket)
 
     def send(self, ticket: Ticket, kv_slice: Slice, *, computed: int | None = None, pin: Pin | None = None) -> Send:
         """Offer `kv_slice` to the destination that presents `ticket`, now or within `queue_timeout`.
@@ -93,20 +136,14 @@ class Agent:
         To send while prefill goes on, give the tokens `computed` so far and call `advance` after each chunk.
         What has been computed must stay unchanged until the send is done. Without a `pin`, the caller vouches for that.
         """
-        with self._call(ticket):
-            return self._offers.offer(
-                ticket, kv_slice, ticket.cut if computed is None else computed, pin, self._peers.record_event
-            )
+        self._check_call(ticket)
+        return self._handoffs.send(ticket, kv_slice, ticket.cut if computed is None else computed, pin)
 
     def receive(self, ticket: Ticket, kv_slice: Slice, source: str | Sequence[str]) -> Receive:
         """Fill the blocks of `kv_slice` from the agent at `source`, or from each of its ranks' agents, in order."""
         sources = _addresses(source)
-        with self._call(ticket):
-            receive = Receive(ticket, kv_slice, self._memory, self._lock, self._clock, self._peers.record_event())
-            self._receives.add(receive)
-            receive.add_done_callback(self._receives.remove)
-            receive._start(self._claims, sources, self._peers.dial)
-            return receive
+        self._check_call(ticket)
+        return self._handoffs.receive(ticket, kv_slice, sources)
 
     def renew(self, ticket: Ticket, source: str | Sequence[str]) -> None:
         """Tell a source that the handoff will be asked for later, which restarts its `queue_timeout`. Best effort."""
@@ -122,13 +159,19 @@ class Agent:
         """End every handoff. When this returns, nothing touches the pool, and the agent no longer keeps it alive."""
         if os.getpid() != self._pid:
             return
-        with self._lock:
-            self._closed.set()
-            for handoff in [*self._offers.live.values(), *self._receives]:
-                handoff._fail(PeerLostError(f"the agent at {self.address} was closed"))
-        self._peers.close()
-        self._timer.join()
-        atexit.unregister(self.close)
+        self._is_closing = True
+        if threading.current_thread() is self._thread:  # as from a finalizer, which runs on any thread
+            self._aside.run(self.close)
+            return
+        with self._close_lock:
+            if self._thread.is_alive():
+                self._server.stop(None).wait()
+                self._greeters.close()
+                self._stop_thread()
+                self._spare_descriptor.close()
+                self._fabric.close()
+                atexit.unregister(self.close)
+        self._aside.close(_CALLBACK_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -137,38 +180,71 @@ class Agent:
         self.close()
 
     def _notify(self, ticket: Ticket, source: str | Sequence[str], note: Open) -> None:
-        def send(link: Future[Link]) -> None:
-            if not link.exception():
-                link.result().notify(note)
+        sources = _addresses(source)
+        self._check_call(ticket)
+        note.ticket.CopyFrom(wire.encode_ticket(ticket))
+        self._handoffs.notify(note, sources)
 
-        with self._call(ticket):
-            note.ticket.CopyFrom(wire.encode_ticket(ticket))
-            for address in _addresses(source):
-                self._peers.dial(address).add_done_callback(send)
-
-    @contextlib.contextmanager
-    def _call(self, ticket: Ticket) -> Iterator[None]:
-        """Check a user's call, and hold the lock for it."""
-        if os.getpid() != self._pid:  # first, since the lock may have been held at the fork
+    def _check_call(self, ticket: Ticket) -> None:
+        if os.getpid() != self._pid:
             raise ConfigError(f"the agent at {self.address} belongs to process {self._pid}. Make one after forking.")
         if not (isinstance(ticket.handoff_id, str) and 0 <= ticket.attempt < 2**31 and abs(ticket.cut) < 2**31):
             raise ConfigError(f"{ticket} needs a string id, and an attempt and a cut from 0 to 2**31 - 1")
-        with self._lock:
-            if self._closed.is_set():
-                raise PeerLostError(f"the agent at {self.address} is closed")
-            self._peers.spare_descriptor.tend()
-            yield
+        if self._is_closing:
+            raise PeerLostError(f"the agent at {self.address} is closed")
+        self._fabric.events.call_soon(self._spare_descriptor.tend)
 
-    def _keep_time(self) -> None:
-        while not self._closed.wait(min(0.5, self._config.queue_timeout / 4)):
-            with self._lock:
-                if not self._closed.is_set():
-                    self._offers.expire(self._config.queue_timeout)
-                    self._peers.tend()
+    def _run(self) -> None:
+        """The control loop."""
+        tick_seconds = min(_TICK_SECONDS, self._config.queue_timeout / 4)
+        tick_at = time.monotonic() + tick_seconds
+        while not self._is_stopping or not all(link.error for link in self._peers.links):
+            try:
+                self._fabric.events.run_once(max(0.0, tick_at - time.monotonic()))
+                if time.monotonic() >= tick_at:
+                    tick_at = time.monotonic() + tick_seconds
+                    self._tick()
+            except Exception:
+                log.exception("the control loop of the agent at %s failed, and goes on", self.address)
+        self._peers.tend()
+        self._fabric.events.retire()
+
+    def _tick(self) -> None:
+        self._handoffs.expire(self._config.queue_timeout)
+        self._peers.tend()
+        self._spare_descriptor.tend()
+        self._aside.tend()
+        self._greeters.tend()
+
+    def _stop_thread(self) -> None:
+        def stop() -> None:
+            self._is_stopping = True
+            self._handoffs.close(PeerLostError(f"the agent at {self.address} was closed"))
+            self._peers.close()
+
+        self._fabric.events.call_soon(stop)
+        self._thread.join()
 
 
-def _on_a_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="disagg-validate", daemon=True).start()
+def _check_can_listen(config: TransferConfig, network: rpc.Network, address: str, nic: str | None) -> None:
+    """It comes before UCX opens ports of its own."""
+    try:
+        shortages.BUDGET.check()
+    except ResourceExhaustedError as error:
+        raise SettingError("address", f"cannot listen on {address}, as {error}") from None
+    network.check_address(address, "address")
+    uses_network = config.path in ("tcp", "rdma") or nic or not is_loopback(address)
+    if uses_network and _was_forked_with_links():
+        raise SettingError(
+            "address",
+            "UCX cannot use a network in a process that was forked while an agent had links. "
+            "Start it with spawn or forkserver, or fork before the first handoff.",
+        )
+
+
+def _was_forked_with_links() -> bool:
+    """Then UCX counts on the thread that accepts its connections, which only the parent has."""
+    return any(isinstance(owner, Peers) and owner.has_links for owner in processes.inherited)
 
 
 def _addresses(source: str | Sequence[str]) -> list[str]:

@@ -15,14 +15,15 @@ from disagg.v1.coordinator_pb2_grpc import CoordinatorStub
 
 class Control(Protocol):
     def validate(self, ticket: Ticket, source: tuple[Layout, Slice], destination: tuple[Layout, Slice]) -> None:
-        """Return to approve, or raise HandoffError. It is called on a thread of its own, and may block."""
+        """Return to approve, or raise HandoffError. It is called on one of the agent's threads, and may block."""
 
 
 class CoordinatorControl:
     """Has the coordinator at `address` validate each handoff. Without its answer in `timeout` seconds, none moves."""
 
     def __init__(self, address: str, *, timeout: float = 10.0, security: SecurityConfig | None = None) -> None:
-        self._address, self._timeout = address, timeout
+        self._address = address
+        self._timeout = timeout
         self._stub = CoordinatorStub(rpc.Network(security or SecurityConfig(), timeout).channel(address))
 
     def validate(self, ticket: Ticket, source: tuple[Layout, Slice], destination: tuple[Layout, Slice]) -> None:

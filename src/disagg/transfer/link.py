@@ -1,15 +1,13 @@
 """A channel between one source rank and one destination rank, with what their greeting settled."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from disagg.contract.manifest import Manifest
-from disagg.contract.route import Lane, Route
+from disagg.contract.route import Route
 from disagg.contract.slices import Slice
 from disagg.errors import ContractError, PeerLostError, Violation
 from disagg.net import wire
@@ -29,18 +27,27 @@ class Stream:
     id: int
 
 
-class StreamOwner(Protocol):
-    """The handoff that a stream belongs to. It is called with the agent's lock held."""
+class StreamOwner:
+    """The handoff that a stream belongs to. `Listener` says what each event means."""
 
-    def _on_read(self, stream: Stream, size: int, checksum: int) -> None: ...
-    def _on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None: ...
-    def _on_lost(self, stream: Stream, error: PeerLostError) -> None: ...
+    def on_read(self, stream: Stream, size: int, checksum: int) -> None:
+        raise PeerLostError("a stream was read that is not being sent")
+
+    def on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
+        raise NotImplementedError
+
+    def on_lost(self, stream: Stream, error: PeerLostError) -> None:
+        """The stream's link has been fenced."""
+        raise NotImplementedError
+
+
+Accept = Callable[[Stream, bytes], StreamOwner | None]  # finds the owner of a stream that the destination has opened
 
 
 class Link(Listener):
-    """`accept`, given on the source only, finds the owner of each stream that the destination opens.
+    """It works out all that depends only on the two layouts, on whichever thread makes it. Then it is the loop's.
 
-    `pool` is whatever keeps `memory` allocated. It is held until the channel is fenced.
+    `accept` is given on the source only. `pool` is whatever keeps `memory` allocated, and is held until the fence.
     """
 
     def __init__(
@@ -48,32 +55,35 @@ class Link(Listener):
         memory: Memory,
         channel: Channel,
         greetings: tuple[pb.Hello, pb.Hello],
-        lock: threading.RLock,
-        accept: Callable[[Stream, bytes], StreamOwner | None] | None,
+        accept: Accept | None,
         pool: object = None,
     ) -> None:
         ours, theirs = greetings
-        source, destination = (ours, theirs) if accept else (theirs, ours)
+        source = ours if accept else theirs
+        destination = theirs if accept else ours
         _check_greeting(theirs)
+        self.channel = channel
+        self.peer_rank = theirs.rank
+        self.peer_layout = theirs.layout.SerializeToString(deterministic=True)
         self.route = Route(wire.decode_layout(source.layout), wire.decode_layout(destination.layout))
-        size = min(source.message_size, destination.message_size) if source.staged else destination.message_size
-        self._between_gpus = ours.on_gpu and theirs.on_gpu
-        self.framing = Framing(size, destination.in_flight, ours.checksum or theirs.checksum)
-        self.channel, self.peer_rank = channel, theirs.rank
-        self.path: Future[str] = Future()  # known once the peer has answered over UCX
+        self.lane = self.route.lane(source.rank, destination.rank)
+        self.reader_ranks = {lane.destination_rank for lane in self.route.lanes if lane.source_rank == source.rank}
+        self.framing = _framing(source, destination)
+        self.path = ""  # until the peer has answered over UCX
+        self.answered: Future[None] = Future()  # for the thread that dials
         self.error: PeerLostError | None = None  # set once the channel is fenced
-        self._rank, self._lock, self._accept = ours.rank, lock, accept
-        self._owners: dict[int, StreamOwner] = {}
+
+        self._writer_ranks = [
+            lane.source_rank for lane in self.route.lanes if lane.destination_rank == destination.rank
+        ]
+        self._between_gpus = ours.on_gpu and theirs.on_gpu
+        self._accept = accept
+        self._owners: dict[int, StreamOwner] = {}  # by stream
         self._pool = pool
         self._peer_pid = None
         if theirs.pid > 0 and theirs.pid_namespace == ours.pid_namespace:
             self._peer_pid = theirs.pid
         self._peer_has_ended = False
-
-        # A destination greets source rank 0 to learn its layout, even if that rank has nothing to send it.
-        ranks = source.rank, destination.rank
-        lanes = (lane for lane in self.route.lanes if (lane.source_rank, lane.destination_rank) == ranks)
-        self.lane = next(lanes, Lane(*ranks, ()))
         orders = {(order.group, order.tensor): order.axes for order in destination.orders}
         self._regions = RegionBuilder(memory, self.route, self.lane, orders)
 
@@ -86,20 +96,19 @@ class Link(Listener):
             self._peer_has_ended = True
             self.channel.close(force=True)
 
-    def writers(self, sources: int) -> list[int]:
+    def writer_ranks(self, sources: int) -> list[int]:
         """Which of a source's ranks, of which the caller knows `sources`, send to this destination rank."""
-        if sources != (ranks := self.route.source.ranks):
-            raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", sources, ranks)
-        return [lane.source_rank for lane in self.route.lanes if lane.destination_rank == self._rank]
+        if sources != self.route.source.ranks:
+            raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", sources, self.route.source.ranks)
+        return self._writer_ranks
 
     def receive(
         self, owner: StreamOwner, manifest: Manifest, kv_slice: Slice, note: pb.Open, cuda_event: CudaEvent | None
     ) -> Stream:
         if self.error:
-            raise self.error
-        stream = self.channel.receive(
-            self._regions.region(manifest, kv_slice), self.framing, note.SerializeToString(), cuda_event
-        )
+            raise PeerLostError(str(self.error))
+        region = self._regions.region(manifest, kv_slice)
+        stream = self.channel.receive(region, self.framing, note.SerializeToString(), cuda_event)
         self._owners[stream] = owner
         return Stream(self, stream)
 
@@ -116,49 +125,56 @@ class Link(Listener):
         self.channel.end(stream.id, note.SerializeToString())
 
     def on_connected(self, lanes: list[str]) -> None:
-        self.path.set_result(path_of(lanes, self._between_gpus))
+        self.path = path_of(lanes, self._between_gpus)
+        if not self.answered.done():
+            self.answered.set_result(None)
 
     def on_opened(self, stream: int, note: bytes) -> None:
         if self._accept is None:
             raise PeerLostError("a source opened a stream, which only a destination may do")
-        with self._lock:
-            if owner := self._accept(Stream(self, stream), note):
-                self._owners[stream] = owner
+        owner = self._accept(Stream(self, stream), note)
+        if owner:
+            self._owners[stream] = owner
 
     def on_read(self, stream: int, size: int, checksum: int) -> None:
-        with self._lock:
-            self._owners[stream]._on_read(Stream(self, stream), size, checksum)
+        self._owners[stream].on_read(Stream(self, stream), size, checksum)
 
     def on_finished(self, stream: int, size: int, checksum: int, note: bytes) -> None:
-        with self._lock:
-            if owner := self._owners.pop(stream, None):
-                owner._on_finished(Stream(self, stream), size, checksum, note)
+        owner = self._owners.pop(stream, None)
+        if owner:
+            owner.on_finished(Stream(self, stream), size, checksum, note)
 
     def on_closed(self, reason: str) -> None:
         if self._peer_has_ended:
             reason = "its process has ended"
+        peer = "destination" if self._accept else "source"
         self._pool = None
-        with self._lock:
-            self.error = PeerLostError(f"the {'destination' if self._accept else 'source'} was lost: {reason}")
-            while self._owners:
-                stream, owner = self._owners.popitem()
-                owner._on_lost(Stream(self, stream), self.error)
-        if not self.path.done():
-            self.path.set_exception(self.error)
+        self.error = PeerLostError(f"the {peer} was lost: {reason}")
+        while self._owners:
+            stream, owner = self._owners.popitem()
+            owner.on_lost(Stream(self, stream), self.error)
+        if not self.answered.done():
+            self.answered.set_result(None)
+
+
+def _framing(source: pb.Hello, destination: pb.Hello) -> Framing:
+    message_size = destination.message_size
+    if source.staged:
+        message_size = min(message_size, source.message_size)
+    return Framing(message_size, destination.in_flight, source.checksum or destination.checksum)
 
 
 def _check_greeting(hello: pb.Hello) -> None:
     ranks = hello.layout.tensor_parallel * max(1, len(hello.layout.stages))
-    for field, found, is_sound, wanted in (
-        ("rank", hello.rank, 0 <= hello.rank < max(1, ranks), f"one of its {ranks}"),
-        (
-            "message_size",
-            hello.message_size,
-            hello.message_size in range(2**10, 2**30 + 1, 8),
-            "whole words up to 1GiB",
-        ),
-        ("in_flight", hello.in_flight, 1 <= hello.in_flight <= 64, "from 1 to 64"),
-        ("stall_timeout", hello.stall_timeout, hello.stall_timeout > 0, "above zero"),
-    ):
-        if not is_sound:
-            raise ContractError(Violation.GEOMETRY_MISMATCH, f"the peer's {field}", found, wanted)
+    if not 0 <= hello.rank < max(1, ranks):
+        raise _unsound("rank", hello.rank, f"one of its {ranks}")
+    if hello.message_size not in range(2**10, 2**30 + 1, 8):
+        raise _unsound("message_size", hello.message_size, "whole words up to 1GiB")
+    if not 1 <= hello.in_flight <= 64:
+        raise _unsound("in_flight", hello.in_flight, "from 1 to 64")
+    if not hello.stall_timeout > 0:
+        raise _unsound("stall_timeout", hello.stall_timeout, "above zero")
+
+
+def _unsound(field: str, found: object, wanted: str) -> ContractError:
+    return ContractError(Violation.GEOMETRY_MISMATCH, f"the peer's {field}", found, wanted)

@@ -1,24 +1,24 @@
 """Makes and keeps an agent's links. UCX addresses and layouts are swapped in one gRPC call."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future
 
 import grpc
 
 from disagg.config.schema import TransferConfig
-from disagg.errors import DisaggError, PeerLostError, ResourceExhaustedError, SettingError
+from disagg.errors import DisaggError, PeerLostError, ResourceExhaustedError
 from disagg.net import rpc, versions, wire
-from disagg.net.addresses import is_loopback
 from disagg.transfer import processes
-from disagg.transfer.link import Link, Stream, StreamOwner
+from disagg.transfer.link import Accept, Link
 from disagg.transfer.pool import Pool
-from disagg.transport import shortages
-from disagg.transport.channel import Channel, CudaEvent
+from disagg.transfer.result import detached
+from disagg.transfer.runtime import Runtime
+from disagg.transport.channel import Channel
 from disagg.transport.fabric import Fabric
 from disagg.transport.segments import Mapping, Segment
 from disagg.v1 import transfer_pb2 as pb
@@ -29,116 +29,66 @@ MAX_DIALS = 128  # at once; each takes a thread and a UCX worker, and a client m
 
 
 class Peers(service.TransferServicer):
+    """A link is made off the control loop, since that blocks, and is then given to it. The public methods are its."""
+
+    accept: Accept  # set before it serves
+
     def __init__(
-        self,
-        pool: Pool,
-        config: TransferConfig,
-        network: rpc.Network,
-        address: str,
-        advertise: str | None,
-        nic: str | None,
-        lock: threading.RLock,
-        accept: Callable[[Stream, bytes], StreamOwner | None],
+        self, pool: Pool, config: TransferConfig, network: rpc.Network, fabric: Fabric, runtime: Runtime
     ) -> None:
+        self.address = ""  # until it serves
+        self.links: tuple[Link, ...] = ()  # replaced rather than changed, so that any thread may read it
+        self._pool: Pool | None = pool  # until this is closed
         self._memory = pool._memory
         self._config = config
-        self._lock = lock
-        self._accept = accept
         self._network = network
-        self._links: list[Link] = []
-        self._dialled: dict[str, Future[Link]] = {}
-        self._closed = False
-        self._stale_before = 0  # on links that have closed
-
-        try:
-            shortages.BUDGET.check()
-        except ResourceExhaustedError as error:
-            raise SettingError("address", f"cannot listen on {address}, as {error}") from None
+        self._fabric = fabric
+        self._runtime = runtime
         self._pid_namespace = processes.pid_namespace()
-        network.check_address(address, "address")  # before UCX opens ports of its own
-        loopback = is_loopback(address)
-        if _was_forked_with_links() and (config.path in ("tcp", "rdma") or nic or not loopback):
-            raise SettingError(
-                "address",
-                "UCX cannot use a network in a process that was forked while an agent had links. "
-                "Start it with spawn or forkserver, or fork before the first handoff.",
-            )
-        self._fabric = Fabric(
-            config,
-            loopback=loopback,
-            device=self._memory.device,
-            nic=nic,
-            may_leave_loopback=network.may_leave_loopback,
-        )
-        self._greeters = ThreadPoolExecutor(MAX_DIALS + 4, "disagg-greet")  # each probe holds one
-        self._server = network.server(self._greeters)
-        service.add_TransferServicer_to_server(self, self._server)
-        self.address = network.listen(self._server, address, "address", advertise)
-        self._server.start()
-        self.spare_descriptor = shortages.SpareDescriptor()
-        self._pool: Pool | None = pool  # until this is closed
-        processes.never_destroy_in_children(self)
+        self._dialled: dict[str, Future[Link]] = {}
+        self._stale_before = 0  # on links that have closed
 
     @property
     def paths(self) -> list[str]:
-        with self._lock:
-            return sorted({link.path.result() for link in self._links if link.path.done() and not link.error})
+        return sorted({link.path for link in self.links if link.path and not link.error})
 
     @property
     def stale_frames(self) -> int:
-        with self._lock:
-            return self._stale_before + sum(link.channel.stale_frames for link in self._links)
+        return self._stale_before + sum(link.channel.stale_frames for link in self.links)
 
     @property
     def has_links(self) -> bool:
-        return bool(self._links or self._dialled)
+        return bool(self.links or self._dialled)
 
     def dial(self, address: str) -> Future[Link]:
         """The link to the source at `address`, which is made if there is no live one."""
-        with self._lock:
-            self.forget_closed()
-            if address not in self._dialled:
-                if sum(not future.done() for future in self._dialled.values()) >= MAX_DIALS:
-                    (refused := Future[Link]()).set_exception(PeerLostError(f"{MAX_DIALS} sources have yet to answer"))
-                    return refused
-                self._dialled[address] = future = Future[Link]()
-                threading.Thread(target=self._dial, args=(address, future), name="disagg-dial", daemon=True).start()
-            return self._dialled[address]
+        known = self._dialled.get(address)
+        if known is not None and not _is_lost(known):
+            return known
+        future = Future[Link]()
+        if self._pool is None:
+            future.set_exception(PeerLostError(f"the agent at {self.address} was closed"))
+        elif sum(not other.done() for other in self._dialled.values()) >= MAX_DIALS:
+            future.set_exception(PeerLostError(f"{MAX_DIALS} sources have yet to answer"))
+        else:
+            self._dialled[address] = future
+            self._runtime.call_aside(functools.partial(self._dial, address, future))
+        return future
 
     def tend(self) -> None:
-        """Call this every so often, until `close`."""
-        with self._lock:
-            self.forget_closed()
-            for link in self._links:
-                link.close_if_peer_has_ended()
-            self.spare_descriptor.tend()
-
-    def forget_closed(self) -> None:
-        with self._lock:
-            self._stale_before += sum(link.channel.stale_frames for link in self._links if link.error)
-            self._links = [link for link in self._links if not link.error]
-            for address, future in list(self._dialled.items()):
-                if future.done() and (future.exception() or future.result().error):
-                    del self._dialled[address]
+        """Call this every so often."""
+        closed = [link for link in self.links if link.error]
+        self.links = tuple(link for link in self.links if not link.error)
+        self._stale_before += sum(link.channel.stale_frames for link in closed)
+        self._dialled = {address: future for address, future in self._dialled.items() if not _is_lost(future)}
+        for link in self.links:
+            link.close_if_peer_has_ended()
 
     def close(self) -> None:
-        self._server.stop(None).wait()
-        self._greeters.shutdown(wait=False)  # a probe may be waiting for a silent source
-        with self._lock:
-            self._closed = True
-            self._pool = None
-            self.spare_descriptor.close()
-            links = list(self._links)
-        for link in links:
+        """Begin to close every link, and take no more."""
+        self._pool = None
+        for link in self.links:
             link.channel.close()
-        for link in links:
-            link.channel.join()
-        self._fabric.close()
-        self.forget_closed()
-
-    def record_event(self) -> CudaEvent | None:
-        """Where the calling thread's work on the pool's device has got to."""
-        return self._fabric.stager.kernels.record_event() if self._fabric.stager else None
 
     def Connect(self, request: pb.Hello, context: grpc.ServicerContext) -> pb.HelloReply:
         try:
@@ -146,7 +96,7 @@ class Peers(service.TransferServicer):
             with _closed_on_error(channel):
                 if self._config.map_pools and not hello.staged:
                     hello.segments.extend(pb.Segment(**vars(segment)) for segment in self._memory.segments)
-                self._add(channel, (hello, request), self._accept)
+                self._add(channel, (hello, request), self.accept)
         except ResourceExhaustedError as error:
             log.warning("a destination was refused: %s", error)
             refusal = ResourceExhaustedError(f"the source at {self.address} cannot take a link: {error}")
@@ -157,22 +107,30 @@ class Peers(service.TransferServicer):
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.ProbeReply:
         try:
-            first = self.dial(next(iter(request.sources), "")).result()
-            for link in [self.dial(request.sources[rank]) for rank in first.writers(len(request.sources))]:
+            first = self._dial_from_aside(next(iter(request.sources), "")).result()
+            ranks = first.writer_ranks(len(request.sources))
+            for link in [self._dial_from_aside(request.sources[rank]) for rank in ranks]:
                 link.result()
         except DisaggError as error:
             return pb.ProbeReply(failure=wire.encode_failure(error))
         return pb.ProbeReply()
 
+    def _dial_from_aside(self, address: str) -> Future[Link]:
+        dialled = Future[Future[Link]]()
+        self._runtime.call_soon(lambda: dialled.set_result(self.dial(address)))
+        return dialled.result()
+
     def _dial(self, address: str, future: Future[Link]) -> None:
         try:
             link = self._link_to(address)
         except grpc.RpcError as error:
-            future.set_exception(_dial_error(address, error))
+            self._runtime.call_soon(future.set_exception, _dial_error(address, error))
+        except DisaggError as error:
+            self._runtime.call_soon(future.set_exception, detached(error))
         except Exception as error:
-            future.set_exception(error)
+            self._runtime.call_soon(future.set_exception, error)
         else:
-            future.set_result(link)
+            self._runtime.call_soon(future.set_result, link)
 
     def _link_to(self, address: str) -> Link:
         channel, hello = self._greeting(secrets.randbits(64))
@@ -182,7 +140,10 @@ class Peers(service.TransferServicer):
             if reply.HasField("failure"):
                 raise wire.decode_failure(reply.failure)
             link = self._add(channel, (hello, reply.hello), None)
-            path = link.path.result()
+            link.answered.result()
+            if link.error:
+                raise detached(link.error)
+            path = link.path
             if self._config.path not in ("auto", path):
                 raise PeerLostError(f"UCX would reach {address} over {path}, but the path must be {self._config.path}")
             if path == "shm" and self._config.map_pools and reply.hello.segments and not hello.staged:
@@ -191,7 +152,8 @@ class Peers(service.TransferServicer):
 
     def _greeting(self, link: int) -> tuple[Channel, pb.Hello]:
         channel = self._fabric.channel()
-        memory, config = self._memory, self._config
+        memory = self._memory
+        config = self._config
         return channel, pb.Hello(
             link=link,
             ucx_address=channel.address,
@@ -208,18 +170,24 @@ class Peers(service.TransferServicer):
             orders=[pb.AxisOrder(group=group, tensor=name, axes=axes) for (group, name), axes in memory.orders.items()],
         )
 
-    def _add(
-        self,
-        channel: Channel,
-        greetings: tuple[pb.Hello, pb.Hello],
-        accept: Callable[[Stream, bytes], StreamOwner | None] | None,
-    ) -> Link:
-        link = Link(self._memory, channel, greetings, self._lock, accept, self._pool)
-        with self._lock:
-            self._links.append(link)
-            if self._closed:
-                channel.close(force=True)
+    def _add(self, channel: Channel, greetings: tuple[pb.Hello, pb.Hello], accept: Accept | None) -> Link:
+        pool = self._pool
+        if pool is None:
+            raise PeerLostError(f"the agent at {self.address} was closed")
+        link = Link(self._memory, channel, greetings, accept, pool)
+        self._runtime.call_soon(self._keep, link)
         return link
+
+    def _keep(self, link: Link) -> None:
+        if self._pool is None:  # so it has no stream, and need not wait for its fence
+            link.channel.close(force=True)
+            link.on_closed("this agent was closed")
+        else:
+            self.links += (link,)
+
+
+def _is_lost(link: Future[Link]) -> bool:
+    return link.done() and bool(link.exception() or link.result().error)
 
 
 def _dial_error(address: str, error: grpc.RpcError) -> DisaggError:
@@ -228,11 +196,6 @@ def _dial_error(address: str, error: grpc.RpcError) -> DisaggError:
     if version:
         return versions.mismatch_violation(source, version)
     return PeerLostError(f"{source} did not answer: {rpc.describe(error)}")
-
-
-def _was_forked_with_links() -> bool:
-    """Then UCX counts on the thread that accepts its connections, which only the parent has."""
-    return any(isinstance(owner, Peers) and owner.has_links for owner in processes.inherited)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The compiled data loop. native/channel.h lists what each command and event carries."""
+"""The compiled data loop. native/parcel.h lists what each command and event carries."""
 
 from typing import NewType
 
@@ -6,6 +6,7 @@ from numpy import int64, uint64
 from numpy.typing import NDArray
 
 Context = NewType("Context", object)
+Hub = NewType("Hub", object)
 Handle = NewType("Handle", object)
 
 COMMAND_RECEIVE: int
@@ -24,9 +25,12 @@ EVENT_CLOSED: int
 
 def create_context(settings: dict[str, str], /) -> Context: ...
 def describe(context: Context, /) -> str: ...
-def create_channel(context: Context, gpu: int, /) -> Handle: ...
+def create_hub() -> Hub: ...
+def create_channel(context: Context, hub: Hub, number: int, gpu: int, /) -> Handle: ...
 def address(channel: Handle, /) -> bytes: ...
-def connect(channel: Handle, address: bytes, link: int, ping_interval: float, stall_timeout: float, /) -> None: ...
+def connect(channel: Handle, address: bytes, link: int, ping_interval: float, stall_timeout: float, /) -> None:
+    """Raises RuntimeError if no thread can be started."""
+
 def submit(
     channel: Handle,
     command: int,
@@ -36,9 +40,10 @@ def submit(
     shape: tuple[NDArray[uint64], NDArray[uint64], int, int, bool, int, NDArray[uint64]] = ...,
     /,
 ) -> None: ...
-def next_event(channel: Handle, /) -> tuple[int, int, int, int, bytes] | None:
-    """Wait, without the GIL, for (event, stream, value, checksum, note). None once the channel has closed."""
+def next_events(hub: Hub, seconds: float, /) -> list[tuple[int, int, int, int, int, bytes]]:
+    """Wait, without the GIL, for events or a `wake`. Each is (channel number, event, stream, value, checksum, note)."""
 
+def wake(hub: Hub, /) -> None: ...
 def stale_frames(channel: Handle, /) -> int: ...
 def copy_region(
     runs: NDArray[int64], units: NDArray[int64], place: tuple[int, int, int], buffer: int, length: int, gather: bool, /

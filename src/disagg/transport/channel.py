@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from disagg.errors import PeerLostError
 from disagg.transport import shortages
+from disagg.transport.event_loop import EventLoop
 from disagg.transport.segments import Mapping
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,11 @@ class Framing:
 
 @dataclass(frozen=True)
 class Context:
-    """A UCX context, and the module that made it."""
+    """A UCX context, the module that made it, and where its channels are heard."""
 
     loop: Any
     handle: Any
+    events: EventLoop
 
     @functools.cached_property
     def resources(self) -> list[tuple[str, str]]:
@@ -76,7 +78,7 @@ class CudaEvent(Protocol):
 
 
 class Listener:
-    """Hears a channel's events, in order, on a thread of the channel's own."""
+    """Hears a channel's events, in order, on the thread that runs its context's event loop."""
 
     def on_connected(self, lanes: list[str]) -> None:
         """The peer has answered. `lanes` are the endpoint's transports, in UCX's names."""
@@ -98,7 +100,7 @@ class Listener:
 
 
 class Channel:
-    """No method but `join` waits for the peer. A call about a stream that has finished does nothing.
+    """No method waits for the peer. A call about a stream that has finished does nothing.
 
     Once it has closed it holds no descriptor, worker or mapping, whoever still refers to it.
     """
@@ -107,16 +109,19 @@ class Channel:
         """Raises PeerLostError if UCX cannot make a worker: ResourceExhaustedError, where that is why."""
         self.staging = staging
         self._loop = context.loop
+        self._events = context.events
+        self._number = next(context.events.channel_numbers)
         with shortages.BUDGET.admit(self, len(context.resources)):
             try:
-                self._handle = self._loop.create_channel(context.handle, gpu)  # None once it has closed
+                # It is None once the channel has closed.
+                self._handle = self._loop.create_channel(context.handle, context.events.hub, self._number, gpu)
             except OSError as error:
                 shortages.check_shared_memory(str(error), context.transports)
                 raise PeerLostError(f"UCX could not make a worker for the link: {error}") from None
         self._address = bytes(self._loop.address(self._handle))
         self._stale_frames = 0
         self._stream_ids = itertools.count(1)
-        self._thread: threading.Thread | None = None
+        self._is_connected = False
         self._mapping: Mapping | None = None
         self._mapping_lock = threading.Lock()  # so that none is taken on after the fence
         self._is_fenced = False
@@ -127,6 +132,10 @@ class Channel:
         return self._address
 
     @property
+    def is_closed(self) -> bool:
+        return self._handle is None
+
+    @property
     def stale_frames(self) -> int:
         handle = self._handle
         if handle is None:
@@ -134,12 +143,16 @@ class Channel:
         return int(self._loop.stale_frames(handle))
 
     def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
+        self._events.listen(self._number, functools.partial(self.guarded, self._deliver, listener))
         try:
             self._loop.connect(self._handle, address, link, ping, stall_timeout)
         except OSError as error:
+            self._release()
             raise PeerLostError(f"UCX has no way to reach the peer: {error}") from None
-        self._thread = threading.Thread(target=self._dispatch, args=(listener,), name="disagg-events", daemon=True)
-        self._thread.start()
+        except RuntimeError:
+            self._release()
+            raise shortages.no_thread() from None
+        self._is_connected = True
 
     def pull_from(self, mapping: Mapping) -> None:
         """Have later receives copy from the sender's pool. It is unmapped when the channel has been fenced."""
@@ -150,7 +163,8 @@ class Channel:
 
     def receive(self, region: Region, framing: Framing, note: bytes, cuda_event: CudaEvent | None = None) -> int:
         """Open a stream into `region`, which must stay valid until it has finished. Returns its id."""
-        self._open(stream := next(self._stream_ids), region, framing, note)
+        stream = next(self._stream_ids)
+        self._open(stream, region, framing, note)
         return stream
 
     def cancel(self, stream: int) -> None:
@@ -176,15 +190,10 @@ class Channel:
 
     def close(self, *, force: bool = False) -> None:
         """Fence the channel. Unless forced, the peer first gets up to a second to take what has been sent."""
-        if self._thread is None:
-            self._release()
-        else:
+        if self._is_connected:
             self._submit(self._loop.COMMAND_CLOSE, 0, not force)
-
-    def join(self) -> None:
-        """Wait until the listener has heard that the channel is closed."""
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+        else:
+            self._release()
 
     def guarded(self, action: Callable[..., object], *arguments: object) -> None:
         try:
@@ -205,23 +214,20 @@ class Channel:
         """Dropping the handle destroys whatever is left of the worker, and lets go of its context."""
         self._stale_frames = self.stale_frames
         self._handle = None
+        self._events.forget(self._number)
         shortages.BUDGET.settle(self)
 
     def _open(self, stream: int, region: Region, framing: Framing, note: bytes) -> None:
-        shape = self._shape(region, framing, mapping.table if (mapping := self._mapping) else _NO_SEGMENTS)
+        shape = self._shape(region, framing, self._mapping.table if self._mapping else _NO_SEGMENTS)
         self._submit(self._loop.COMMAND_RECEIVE, stream, 0, note, shape)
 
     def _shape(
         self, region: Region, framing: Framing, segments: Table
     ) -> tuple[Table, Table, int, int, bool, int, Table]:
-        runs, units = (np.ascontiguousarray(table, np.uint64) for table in (region.runs, region.units))
+        runs = np.ascontiguousarray(region.runs, np.uint64)
+        units = np.ascontiguousarray(region.units, np.uint64)
         summed = framing.checksum and not self.staging  # staged messages are summed where they are gathered
         return runs, units, framing.message_size, framing.in_flight, summed, self.staging, segments
-
-    def _dispatch(self, listener: Listener) -> None:
-        while (event := self._loop.next_event(self._handle)) is not None:
-            self.guarded(self._deliver, listener, *event)
-        self._release()
 
     def _deliver(self, listener: Listener, kind: int, stream: int, value: int, checksum: int, note: bytes) -> None:
         match kind:
@@ -241,4 +247,5 @@ class Channel:
                 with self._mapping_lock:
                     self._is_fenced = True
                     self._mapping = None  # or a dead peer's pool would stay in memory
+                self._release()
                 listener.on_closed(shortages.explain(note.decode()))

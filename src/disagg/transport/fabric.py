@@ -2,14 +2,14 @@
 
 import glob
 import os
-import queue
 from typing import Any
 
 from disagg.config.schema import TransferConfig
 from disagg.config.values import gpu_index
 from disagg.errors import PeerLostError, ResourceExhaustedError, SettingError
 from disagg.transport import library
-from disagg.transport.channel import Channel, Context, Listener
+from disagg.transport.channel import Channel, Context, CudaEvent, Listener
+from disagg.transport.event_loop import EventLoop
 from disagg.transport.kernels import HostKernels, Kernels
 from disagg.transport.staged_channel import StagedChannel
 from disagg.transport.staging import Stager
@@ -21,6 +21,7 @@ UCX_SETTINGS = {
     "ADAPTIVE_PROGRESS": "n",  # pausing or resuming a TCP interface aborts the process if no descriptor is free
     "MM_ALLOC": "md",  # short of shared memory, UCX would fall back on private memory and then crash
     "KEEPALIVE_INTERVAL": "inf",  # links have their own. UCX's takes a peer for dead when it cannot open a file
+    "TCP_CONN_NB": "y",  # links share threads, which must not wait for a host that has gone silent
     "TCP_TX_SEG_SIZE": "256k",
     "TCP_RX_SEG_SIZE": "256k",
     "TCP_MAX_IOV": "64",
@@ -61,7 +62,10 @@ def check_nics(nics: str, key: str = "nic") -> None:
 
 
 class Fabric:
-    """Makes channels. Raises SettingError unless the path is "auto" or a trial connection really takes it."""
+    """Makes channels, which are heard while someone runs `events`.
+
+    Raises SettingError unless the path is "auto" or a trial connection really takes it.
+    """
 
     def __init__(
         self,
@@ -87,8 +91,9 @@ class Fabric:
             raise SettingError(
                 "transfer.backend", "the ucxx backend moves only host memory. GPUs need the compiled one."
             )
+        self.events = EventLoop(loop)
         try:
-            context = Context(loop, loop.create_context(settings))
+            context = Context(loop, loop.create_context(settings), self.events)
         except ValueError as error:
             raise SettingError("transfer.ucx", str(error)) from None
         except OSError as error:
@@ -119,8 +124,12 @@ class Fabric:
             raise PeerLostError("the agent is closed")
         return StagedChannel(context, self._gpu, self.stager) if self.stager else Channel(context)
 
+    def record_event(self) -> CudaEvent | None:
+        """Where the calling thread's work on the pool's device has got to."""
+        return self.stager.kernels.record_event() if self.stager else None
+
     def close(self) -> None:
-        """Its channels must have been joined."""
+        """Its channels' listeners must have heard that they are closed."""
         if self.stager:
             self.stager.close()
         self._context = None
@@ -133,12 +142,12 @@ class Fabric:
                 ends.append(Channel(context, self._gpu))
             for end, other in (ends, reversed(ends)):
                 end.connect(other.address, 0, probe, _PROBE_SECONDS / 4, _PROBE_SECONDS)
-            outcome = probe.outcomes.get()
+            self.events.run_until(lambda: probe.outcomes)
         finally:
             for end in ends:
                 end.close()
-            for end in ends:
-                end.join()
+            self.events.run_until(lambda: all(end.is_closed for end in ends))
+        outcome = probe.outcomes[0]
         if isinstance(outcome, PeerLostError):
             raise outcome
         return outcome
@@ -146,13 +155,13 @@ class Fabric:
 
 class _Probe(Listener):
     def __init__(self) -> None:
-        self.outcomes: queue.SimpleQueue[str | PeerLostError] = queue.SimpleQueue()
+        self.outcomes: list[str | PeerLostError] = []
 
     def on_connected(self, lanes: list[str]) -> None:
-        self.outcomes.put(path_of(lanes))
+        self.outcomes.append(path_of(lanes))
 
     def on_closed(self, reason: str) -> None:
-        self.outcomes.put(PeerLostError(reason))
+        self.outcomes.append(PeerLostError(reason))
 
 
 def _settings(config: TransferConfig, loopback: bool, device: str, nic: str | None) -> dict[str, str]:

@@ -90,9 +90,12 @@ class SpareDescriptor:
 
     def __init__(self) -> None:
         self._descriptor: int | None = os.eventfd(0)
+        self._is_closed = False
 
     def tend(self) -> None:
         """Call this every so often."""
+        if self._is_closed:
+            return
         if self._descriptor is None:
             if free_descriptors() > _FOR_OTHER_THREADS:
                 with contextlib.suppress(OSError):
@@ -101,13 +104,23 @@ class SpareDescriptor:
         try:
             os.close(os.dup(self._descriptor))
         except OSError:
-            self.close()
+            self._give_up()
             log.warning("this process is out of file descriptors, so no link can open. Raise `ulimit -n`.")
 
     def close(self) -> None:
+        self._is_closed = True
+        self._give_up()
+
+    def _give_up(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+
+
+def no_thread() -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"process {os.getpid()} cannot start a thread. Raise `ulimit -u`, or its container's limit on processes."
+    )
 
 
 def explain(reason: str) -> str:

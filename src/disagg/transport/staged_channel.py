@@ -1,12 +1,14 @@
 """A channel whose streams go through the staging ring. transport/staging.py has the theory."""
 
 import functools
-import threading
 from collections import deque
 from collections.abc import Callable
 
 from disagg.transport.channel import Channel, Context, CudaEvent, Framing, Listener, Region, Staging
+from disagg.transport.event_loop import EventLoop
 from disagg.transport.staging import Job, Stager
+
+_EVERY_BYTE = 2**63
 
 
 class StagedChannel(Channel):
@@ -14,13 +16,14 @@ class StagedChannel(Channel):
 
     def __init__(self, context: Context, gpu: int, stager: Stager) -> None:
         super().__init__(context, gpu, Staging.DEVICE if stager.kernels.on_device else Staging.HOST)
-        self._stager, self._closed = stager, threading.Event()
+        self._stager = stager
 
     def connect(self, address: bytes, link: int, listener: Listener, ping: float, stall_timeout: float) -> None:
-        super().connect(address, link, _Relay(self, self._stager, listener, self._closed), ping, stall_timeout)
+        super().connect(address, link, _Relay(self, self._stager, listener, self._events), ping, stall_timeout)
 
     def receive(self, region: Region, framing: Framing, note: bytes, cuda_event: CudaEvent | None = None) -> int:
-        self._begin(stream := next(self._stream_ids), False, region, framing, (2**63, cuda_event))
+        stream = next(self._stream_ids)
+        self._begin(stream, False, region, framing, (_EVERY_BYTE, cuda_event))
         self._open(stream, region, framing, note)
         return stream
 
@@ -31,35 +34,36 @@ class StagedChannel(Channel):
         super().send(stream, region, framing, ready)
 
     def advance(self, stream: int, ready: int, cuda_event: CudaEvent | None = None) -> None:
-        jobs = self._stager.jobs
-        self._stager.between_rounds(
-            lambda: job.cuda_events.append((ready, cuda_event)) if (job := jobs.get((self, stream))) else None
-        )
-        super().advance(stream, ready)
+        def note_event() -> None:
+            job = self._stager.jobs.get((self, stream))
+            if job:
+                job.cuda_events.append((ready, cuda_event))
 
-    def join(self) -> None:
-        super().join()
-        if self._thread is not None:
-            self._closed.wait()
+        self._stager.between_rounds(note_event)
+        super().advance(stream, ready)
 
     def _begin(
         self, stream: int, sending: bool, region: Region, framing: Framing, cuda_event: tuple[int, CudaEvent | None]
     ) -> None:
-        job = Job(self, stream, self._stager.rings[sending], sending, region, framing, deque([cuda_event]))
-        self._stager.between_rounds(lambda: self._closed.is_set() or self._stager.jobs.setdefault((self, stream), job))
+        if not self.is_closed:  # or the job would come after the fence that drops them all
+            job = Job(self, stream, self._stager.rings[sending], sending, region, framing, deque([cuda_event]))
+            self._stager.between_rounds(lambda: self._stager.jobs.setdefault((self, stream), job))
 
 
 class _Relay(Listener):
-    """Passes a channel's events on from the stager's thread, each once the kernels have caught up with it."""
+    """Takes a channel's events through the stager's thread, so that each is heard once the kernels have caught up."""
 
-    def __init__(self, channel: StagedChannel, stager: Stager, listener: Listener, closed: threading.Event) -> None:
-        self._channel, self._stager, self._listener, self._closed = channel, stager, listener, closed
+    def __init__(self, channel: StagedChannel, stager: Stager, listener: Listener, events: EventLoop) -> None:
+        self._channel = channel
+        self._stager = stager
+        self._listener = listener
+        self._events = events
 
     def on_connected(self, lanes: list[str]) -> None:
-        self._later(self._listener.on_connected, lanes)
+        self._later(self._tell, self._listener.on_connected, lanes)
 
     def on_opened(self, stream: int, note: bytes) -> None:
-        self._later(self._listener.on_opened, stream, note)
+        self._later(self._tell, self._listener.on_opened, stream, note)
 
     def on_progress(self, stream: int, allowed: int, moved: int) -> None:
         self._later(self._progress, stream, allowed, moved)
@@ -76,32 +80,38 @@ class _Relay(Listener):
     def _later(self, action: Callable[..., object], *arguments: object) -> None:
         self._stager.between_rounds(functools.partial(self._channel.guarded, action, *arguments))
 
+    def _tell(self, event: Callable[..., object], *arguments: object) -> None:
+        self._events.call_soon(self._channel.guarded, event, *arguments)
+
     def _progress(self, stream: int, allowed: int, moved: int) -> None:
         job = self._stager.jobs[self._channel, stream]
-        job.allowed, job.moved = allowed, moved
+        job.allowed = allowed
+        job.moved = moved
 
     def _read(self, stream: int, size: int) -> None:
-        if not (job := self._stager.jobs[self._channel, stream]).broken:
-            self._listener.on_read(stream, size, job.checksum)
+        job = self._stager.jobs[self._channel, stream]
+        if not job.broken:
+            self._tell(self._listener.on_read, stream, size, job.checksum)
 
     def _finished(self, stream: int, size: int, note: bytes) -> None:
         checksum = 0
-        if job := self._stager.jobs.get((self._channel, stream)):
-            job.allowed, job.moved = 0, size
+        job = self._stager.jobs.get((self._channel, stream))
+        if job:
+            job.allowed = 0
+            job.moved = size
             self._stager.round()
             self._drop(job, fenced=True)
-            size, checksum = size * (not job.broken), job.checksum
-        self._listener.on_finished(stream, size, checksum, note)
-        # A send that was begun just as the stream finished will hear nothing more.
-        self._later(lambda: self._stager.jobs.pop((self._channel, stream), None))
+            checksum = job.checksum
+            if job.broken:
+                size = 0
+        self._tell(self._listener.on_finished, stream, size, checksum, note)
+        # A send that is begun before the listener has heard of this will hear nothing more.
+        self._tell(self._later, self._stager.jobs.pop, (self._channel, stream), None)
 
     def _fenced(self, reason: str) -> None:
         for job in [job for job in self._stager.jobs.values() if job.channel is self._channel]:
             self._drop(job, fenced=False)
-        try:
-            self._listener.on_closed(reason)
-        finally:
-            self._closed.set()
+        self._tell(self._listener.on_closed, reason)
 
     def _drop(self, job: Job, *, fenced: bool) -> None:
         del self._stager.jobs[self._channel, job.stream]

@@ -32,13 +32,14 @@ from ucxx._lib.arr import Array  # noqa: E402
 for _name in os.environ.keys() - _environment.keys():  # importing it sets UCX defaults that would override ours
     del os.environ[_name]
 
-# The order of native/channel.h.
+# The order of native/parcel.h.
 PING, OPEN, CREDIT, PULL, READY, COPIED, CANCEL, END, BYE = range(9)
 COMMAND_RECEIVE, COMMAND_SEND, COMMAND_ADVANCE, COMMAND_POST, COMMAND_END, COMMAND_CANCEL, COMMAND_CLOSE = range(9, 16)
 EVENT_CONNECTED, EVENT_OPENED, EVENT_PROGRESS, EVENT_READ, EVENT_FINISHED, EVENT_CLOSED = range(16, 22)
 _HEADER, _CONTROL_TAG, _SEQUENCE_BITS, _MAX_NOTE = struct.Struct("<4Q"), 2**63, 24, 64 << 20
 _SPIN_SECONDS, _CLOSE_SECONDS, _PROGRESS_BURST = 500e-6, 1.0, 32
-Event = tuple[int, int, int, int, bytes]
+Event = tuple[int, int, int, int, int, bytes]
+Hub = queue.SimpleQueue[Event | None]  # None is a wake
 
 
 @dataclass
@@ -63,12 +64,13 @@ class _Stream:
 
 
 class Handle:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, hub: Hub, number: int) -> None:
+        self._hub = hub
+        self._number = number
         self._wake = -1
         self.worker: Any = api.UCXWorker(context)
         self.worker.init_blocking_progress_mode()
         self.address, self.stale_frames = bytes(self.worker.address), 0
-        self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._commands: deque[tuple[Any, ...]] = deque()
         self._streams: dict[int, _Stream] = {}
         self._inbox: deque[tuple[Any, bytearray]] = deque()
@@ -132,8 +134,10 @@ class Handle:
             frames = [frame for _, frame in (*self._inbox, *self._outbox)]  # they must outlive the worker
             self._streams, self._inbox, self._outbox, self._endpoint, self.worker = {}, deque(), deque(), None, None
             frames.clear()
-            self.events.put((EVENT_CLOSED, 0, 0, 0, self._fault.encode()))
-            self.events.put(None)
+            self._emit(EVENT_CLOSED, 0, 0, 0, self._fault.encode())
+
+    def _emit(self, kind: int, stream: int, value: int, checksum: int, note: bytes) -> None:
+        self._hub.put((self._number, kind, stream, value, checksum, note))
 
     def _work(self) -> bool:
         busy = bool(self._commands)
@@ -180,13 +184,13 @@ class Handle:
         self._heard_at, stream = time.monotonic(), self._streams.get(number)
         if not self._connected:
             self._connected = True
-            self.events.put((EVENT_CONNECTED, 0, 0, 0, _lanes(self._endpoint.handle)))
+            self._emit(EVENT_CONNECTED, 0, 0, 0, _lanes(self._endpoint.handle))
         if kind == BYE:
             self._peer_left = True
             self._say_goodbye()
         elif kind == OPEN and not stream:
             self._streams[number] = _Stream(False, credit=value, announced=not value)
-            self.events.put((EVENT_OPENED, number, 0, 0, note))
+            self._emit(EVENT_OPENED, number, 0, 0, note)
         elif kind == CREDIT and stream:
             stream.credit = value
         elif kind == READY and stream:
@@ -243,14 +247,14 @@ class Handle:
         if stream.end is not None:
             if stream.retired >= stream.posted:
                 del self._streams[number]
-                self.events.put((EVENT_FINISHED, number, stream.moved, 0, stream.end * stream.receiving))
+                self._emit(EVENT_FINISHED, number, stream.moved, 0, stream.end * stream.receiving)
         elif not stream.stopped and stream.size >= 0:
             if stream.told != (allowed, stream.moved):
                 stream.told = allowed, stream.moved
-                self.events.put((EVENT_PROGRESS, number, allowed, stream.moved, b""))
+                self._emit(EVENT_PROGRESS, number, allowed, stream.moved, b"")
             if not stream.receiving and stream.moved == stream.size:
                 stream.stopped = True
-                self.events.put((EVENT_READ, number, stream.moved, 0, b""))
+                self._emit(EVENT_READ, number, stream.moved, 0, b"")
         return stream.retired > before
 
     def _end(self, number: int, stream: _Stream, note: bytes) -> None:
@@ -304,9 +308,13 @@ def describe(context: Any) -> str:
     return str(context.info)
 
 
-def create_channel(context: Any, gpu: int) -> Handle:
+def create_hub() -> Hub:
+    return Hub()
+
+
+def create_channel(context: Any, hub: Hub, number: int, gpu: int) -> Handle:
     try:
-        return Handle(context)
+        return Handle(context, hub, number)
     except api.UCXError as error:
         raise OSError(str(error)) from None
 
@@ -319,8 +327,17 @@ def stale_frames(handle: Handle) -> int:
     return handle.stale_frames
 
 
-def next_event(handle: Handle) -> Event | None:
-    return handle.events.get()
+def next_events(hub: Hub, seconds: float) -> list[Event]:
+    try:
+        events = [hub.get(timeout=seconds)]
+    except queue.Empty:
+        return []
+    events += [hub.get() for _ in range(hub.qsize())]
+    return [event for event in events if event is not None]
+
+
+def wake(hub: Hub) -> None:
+    hub.put(None)
 
 
 connect, submit = Handle.connect, Handle.submit

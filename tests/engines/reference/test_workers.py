@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.agents import receiving
 from support.local import LocalCluster
 from support.oracle import assert_as_generate, prompt_of
 from support.steps import after_step
@@ -29,11 +30,11 @@ def test_each_chunk_travels_while_the_next_is_computed(cluster, kimi, monkeypatc
     landed = []
 
     def watch():
-        (receive,) = cluster.engines["decode-0"].agent._receives
+        (receive,) = receiving(cluster.engines["decode-0"].agent)
         first = cluster.engines["decode-0"].ranks.own.storage.tensors["mla"]["values"][
-            :, receive._kv_slice.blocks["mla"][0]
+            :, receive.kv_slice.blocks["mla"][0]
         ]
-        landed.append(eventually(lambda: not first.isnan().any()) and not receive.done())
+        landed.append(eventually(lambda: not first.isnan().any()) and receive.is_live)
 
     after_step(monkeypatch, cluster.engines["prefill-0"], 2, watch)
     assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))

@@ -24,23 +24,16 @@
  * before EVENT_CLOSED goes out. Each peer has a worker of its own, so that this harms no other peer, and a frozen one
  * cannot block a shared-memory queue that others use.
  *
- * The thread never takes the GIL. It polls while bytes are moving and otherwise sleeps on the worker's event fd. */
+ * Channels share a few threads, which never take the GIL, so nothing here may wait for a peer, not even the fence. A
+ * channel polls while bytes are moving, and otherwise sleeps on its worker's event fd. */
 #include "channel.h"
 
 #include "cuda.h"
 
 #include <math.h>
-#include <poll.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
-#include <time.h>
-#include <unistd.h>
 
 #define CONTROL_TAG (1ull << 63)
 #define MAX_STREAM_ID ((CONTROL_TAG >> SEQUENCE_BITS) - 1)
@@ -52,26 +45,23 @@
 #define MAX_LANES 16
 #define MAX_STREAMS 65536 /* that a peer may have open */
 
-typedef struct {
-    parcel_t *first, *last;
-} queue_t;
-
 struct channel {
+    task_t task; /* first, so that each can be cast to the other */
     ucp_worker_h worker;
     ucp_ep_h endpoint;
     ucp_datatype_t datatype;
     void *address;
     size_t address_length;
-    int worker_fd, command_fd, device;
-    uint64_t link;
+    int worker_fd, device;
+    hub_t *hub;
+    uint64_t number, link;
     double ping_interval, stall_timeout;
-    pthread_t thread;
     bool running;
 
     /* Shared with Python's threads. */
     pthread_mutex_t lock;
-    pthread_cond_t event_ready;
-    queue_t commands, events;
+    pthread_cond_t has_closed;
+    queue_t commands;
     bool closed;
     atomic_bool commands_waiting;
     atomic_uint_fast64_t stale_frames;
@@ -82,43 +72,10 @@ struct channel {
     double now, heard_at, pinged_at, busy_at, leave_by;
     size_t accepted; /* of `streams`, those that the peer opened */
     bool connected, peer_left;
-    const char *fault; /* why the loop must stop */
+    const char *fault;        /* why it must be fenced */
+    double fence_by;          /* once that has begun */
+    ucs_status_ptr_t closing; /* of the endpoint */
 };
-
-static double clock_seconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
-}
-
-parcel_t *parcel_new(kind_t kind, uint64_t id, uint64_t value, const void *note, size_t note_length) {
-    parcel_t *parcel = malloc(sizeof *parcel + note_length);
-    if (!parcel) return NULL;
-    *parcel = (parcel_t){.note_length = note_length, .header = {.kind = kind, .id = id, .value = value}};
-    if (note) memcpy(parcel->note, note, note_length);
-    return parcel;
-}
-
-void parcel_free(parcel_t *parcel) {
-    if (parcel->stream) stream_free(parcel->stream);
-    free(parcel);
-}
-
-static void push(queue_t *queue, parcel_t *parcel) {
-    parcel->next = NULL;
-    *(queue->first ? &queue->last->next : &queue->first) = parcel;
-    queue->last = parcel;
-}
-
-static parcel_t *pop(queue_t *queue) {
-    parcel_t *parcel = queue->first;
-    if (parcel) queue->first = parcel->next;
-    return parcel;
-}
-
-static void clear(queue_t *queue) {
-    while (queue->first) parcel_free(pop(queue));
-}
 
 static void fail(channel_t *channel, const char *fault) {
     if (!channel->fault) channel->fault = fault;
@@ -131,10 +88,8 @@ static bool allocated(channel_t *channel, const void *memory) {
 
 static void emit(channel_t *channel, parcel_t *event) {
     if (!allocated(channel, event)) return;
-    pthread_mutex_lock(&channel->lock);
-    push(&channel->events, event);
-    pthread_mutex_unlock(&channel->lock);
-    pthread_cond_signal(&channel->event_ready);
+    event->header.link = channel->number;
+    hub_emit(channel->hub, event);
 }
 
 static void report(channel_t *channel, kind_t kind, const stream_t *stream) {
@@ -152,7 +107,7 @@ static const ucp_request_param_t FRAME_PARAMETERS = {
 static void enqueue_frame(channel_t *channel, queue_t *queue, parcel_t *frame, ucs_status_ptr_t request) {
     if (UCS_PTR_IS_PTR(request)) {
         frame->request = request;
-        push(queue, frame);
+        queue_push(queue, frame);
     } else {
         fail(channel, ucs_status_string(UCS_PTR_STATUS(request)));
         parcel_free(frame);
@@ -163,7 +118,7 @@ static void enqueue_frame(channel_t *channel, queue_t *queue, parcel_t *frame, u
 static parcel_t *dequeue_frame(channel_t *channel, queue_t *queue) {
     ucs_status_t status = queue->first ? ucp_request_check_status(queue->first->request) : UCS_INPROGRESS;
     if (status == UCS_INPROGRESS) return NULL;
-    parcel_t *frame = pop(queue);
+    parcel_t *frame = queue_pop(queue);
     ucp_request_free(frame->request);
     if (status == UCS_OK) return frame;
     fail(channel, ucs_status_string(status));
@@ -387,7 +342,7 @@ static bool run_commands(channel_t *channel) {
     channel->commands.first = NULL;
     channel->commands_waiting = false;
     pthread_mutex_unlock(&channel->lock);
-    while (commands.first) handle_command(channel, pop(&commands));
+    while (commands.first) handle_command(channel, queue_pop(&commands));
     return true;
 }
 
@@ -442,33 +397,40 @@ static void run_timers(channel_t *channel) {
     }
 }
 
-static void rest(channel_t *channel) {
-    if (channel->streams && channel->now - channel->busy_at < SPIN_SECONDS) {
-        sched_yield();
-        return;
+static void plan_next_turn(channel_t *channel, bool busy) {
+    task_t *task = &channel->task;
+    task->wake_fd = -1;
+    if (busy || (channel->streams && channel->now - channel->busy_at < SPIN_SECONDS)) {
+        task->wake_at = 0;
+    } else if (!channel->fault && ucp_worker_arm(channel->worker) == UCS_OK) {
+        task->wake_at = channel->leave_by ? channel->leave_by : channel->pinged_at + channel->ping_interval;
+        task->wake_fd = channel->worker_fd;
+    } else {
+        task->wake_at = channel->now + NAP_SECONDS;
     }
-    double wake_at = channel->leave_by ? channel->leave_by : channel->pinged_at + channel->ping_interval;
-    bool armed = ucp_worker_arm(channel->worker) == UCS_OK;
-    double seconds = armed ? fmax(wake_at - channel->now, 0) : NAP_SECONDS;
-    struct timespec timeout = {(time_t)seconds, (long)(1e9 * (seconds - (time_t)seconds))};
-    struct pollfd fds[] = {{channel->command_fd, POLLIN, 0}, {channel->worker_fd, POLLIN, 0}};
-    eventfd_t ignored;
-    if (ppoll(fds, armed ? 2 : 1, &timeout, NULL) > 0 && fds[0].revents) eventfd_read(channel->command_fd, &ignored);
+}
+
+static bool progress(channel_t *channel) {
+    int count = 0;
+    while (count < PROGRESS_BURST && ucp_worker_progress(channel->worker)) count++;
+    return count > 0;
+}
+
+static void begin_fence(channel_t *channel) {
+    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    channel->closing = ucp_ep_close_nbx(channel->endpoint, &force);
+    for (stream_t *stream = channel->streams; stream; stream = stream->next)
+        if (stream->receiving) stream_withdraw(stream, channel->worker, 0);
+    channel->fence_by = channel->now + CLOSE_SECONDS;
+}
+
+static bool is_closing(const channel_t *channel) {
+    return UCS_PTR_IS_PTR(channel->closing) && ucp_request_check_status(channel->closing) == UCS_INPROGRESS;
 }
 
 /* When this returns, nothing can read or write the memory of any stream. */
-static void fence(channel_t *channel) {
-    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    ucs_status_ptr_t closing = ucp_ep_close_nbx(channel->endpoint, &force);
-    for (stream_t *stream = channel->streams; stream; stream = stream->next)
-        if (stream->receiving) stream_withdraw(stream, channel->worker, 0);
-    double deadline = clock_seconds() + CLOSE_SECONDS;
-    while (clock_seconds() < deadline &&
-           (ucp_worker_progress(channel->worker) ||
-            (UCS_PTR_IS_PTR(closing) && ucp_request_check_status(closing) == UCS_INPROGRESS))) {
-    }
-    if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
-
+static void end_fence(channel_t *channel) {
+    if (UCS_PTR_IS_PTR(channel->closing)) ucp_request_free(channel->closing);
     ucp_tag_recv_info_t info;
     for (ucp_tag_message_h message; (message = ucp_tag_probe_nb(channel->worker, 0, 0, 1, &info));)
         discard(channel, message);
@@ -479,53 +441,64 @@ static void fence(channel_t *channel) {
     channel->worker = NULL;
     copy_fence();
 
-    clear(&channel->inbox);
-    clear(&channel->outbox);
+    queue_clear(&channel->inbox);
+    queue_clear(&channel->outbox);
     for (stream_t *stream; (stream = channel->streams); stream_free(stream)) channel->streams = stream->next;
 }
 
-static void *run(void *argument) {
-    channel_t *channel = argument;
-    channel->heard_at = clock_seconds();
-    if (!cuda_enter(channel->device)) fail(channel, "its thread could not use the GPU");
-    while (!channel->fault) {
-        channel->now = clock_seconds();
-        bool busy = run_commands(channel);
-        for (int i = 0; i < PROGRESS_BURST && ucp_worker_progress(channel->worker); i++) busy = true;
-        run_frames(channel);
-        busy |= run_streams(channel);
-        run_timers(channel);
-        if (busy)
-            channel->busy_at = channel->now;
-        else if (!channel->fault)
-            rest(channel);
+static bool work(channel_t *channel) {
+    bool busy = run_commands(channel);
+    busy |= progress(channel);
+    run_frames(channel);
+    busy |= run_streams(channel);
+    run_timers(channel);
+    if (busy) channel->busy_at = channel->now;
+    return busy;
+}
+
+static turn_t take_turn(task_t *task, double now) {
+    static _Thread_local bool has_device; /* a hub's channels all have the same one */
+    channel_t *channel = (channel_t *)task;
+    channel->now = now;
+    if (!has_device) has_device = cuda_enter(channel->device);
+    if (!has_device) fail(channel, "its thread could not use the GPU");
+
+    bool busy = !channel->fault && work(channel);
+    if (channel->fault) {
+        if (!channel->fence_by) begin_fence(channel);
+        busy = progress(channel);
+        if (now > channel->fence_by || !(busy || is_closing(channel))) return TURN_LAST;
     }
-    fence(channel);
+    plan_next_turn(channel, busy);
+    return busy ? TURN_BUSY : TURN_IDLE;
+}
+
+static void retire(task_t *task) {
+    channel_t *channel = (channel_t *)task;
+    end_fence(channel);
     emit(channel, parcel_new(EVENT_CLOSED, 0, 0, channel->fault, strlen(channel->fault)));
     pthread_mutex_lock(&channel->lock);
     channel->closed = true;
-    close(channel->command_fd); /* now, since Python may hold the channel until its next collection */
-    channel->command_fd = -1;
-    clear(&channel->commands);
+    queue_clear(&channel->commands);
+    pthread_cond_signal(&channel->has_closed);
     pthread_mutex_unlock(&channel->lock);
-    pthread_cond_broadcast(&channel->event_ready);
-    return NULL;
 }
 
 /* ---- Called from Python's threads ---- */
 
-ucs_status_t channel_create(ucp_context_h context, int device, channel_t **result) {
+ucs_status_t channel_create(ucp_context_h context, hub_t *hub, uint64_t number, int device, channel_t **result) {
     channel_t *channel = calloc(1, sizeof *channel);
     if (!channel) return UCS_ERR_NO_MEMORY;
+    channel->hub = hub;
+    channel->number = number;
     channel->device = device;
     pthread_mutex_init(&channel->lock, NULL);
-    pthread_cond_init(&channel->event_ready, NULL);
-    channel->command_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    pthread_cond_init(&channel->has_closed, NULL);
 
     ucp_worker_params_t parameters = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                       .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    ucs_status_t status = channel->command_fd < 0 ? UCS_ERR_IO_ERROR : stream_create_datatype(&channel->datatype);
+    ucs_status_t status = stream_create_datatype(&channel->datatype);
     if (status == UCS_OK && !cuda_enter(device)) status = UCS_ERR_NO_DEVICE;
     if (status == UCS_OK) {
         status = ucp_worker_create(context, &parameters, &channel->worker);
@@ -573,32 +546,18 @@ ucs_status_t channel_connect(channel_t *channel, const void *address, uint64_t l
     channel->ping_interval = ping;
     channel->stall_timeout = stall;
     channel->pinged_at = -INFINITY;
-
-    sigset_t all, previous; /* signals are for Python's main thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    channel->running = pthread_create(&channel->thread, NULL, run, channel) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (!channel->running) return UCS_ERR_NO_RESOURCE;
-    pthread_setname_np(channel->thread, "disagg-channel");
-    return UCS_OK;
+    channel->heard_at = clock_seconds();
+    channel->task = (task_t){.take_turn = take_turn, .retire = retire, .wake_fd = -1};
+    channel->running = data_threads_add(&channel->hub->threads, &channel->task);
+    return channel->running ? UCS_OK : UCS_ERR_EXCEEDS_LIMIT;
 }
 
 void channel_submit(channel_t *channel, parcel_t *command) {
     pthread_mutex_lock(&channel->lock);
-    channel->closed ? parcel_free(command) : push(&channel->commands, command);
+    channel->closed ? parcel_free(command) : queue_push(&channel->commands, command);
     channel->commands_waiting = true;
-    if (!channel->closed) eventfd_write(channel->command_fd, 1);
+    if (channel->running && !channel->closed) task_stir(&channel->task);
     pthread_mutex_unlock(&channel->lock);
-}
-
-parcel_t *channel_next_event(channel_t *channel) {
-    pthread_mutex_lock(&channel->lock);
-    while (!channel->events.first && channel->running && !channel->closed)
-        pthread_cond_wait(&channel->event_ready, &channel->lock);
-    parcel_t *event = pop(&channel->events);
-    pthread_mutex_unlock(&channel->lock);
-    return event;
 }
 
 uint64_t channel_stale_frames(const channel_t *channel) { return channel->stale_frames; }
@@ -608,14 +567,14 @@ void channel_destroy(channel_t *channel) {
         parcel_t *command = parcel_new(COMMAND_CLOSE, 0, false, NULL, 0);
         if (!command) return; /* leak the channel rather than free it under its thread */
         channel_submit(channel, command);
-        pthread_join(channel->thread, NULL);
+        pthread_mutex_lock(&channel->lock);
+        while (!channel->closed) pthread_cond_wait(&channel->has_closed, &channel->lock);
+        pthread_mutex_unlock(&channel->lock);
     }
     if (channel->worker) ucp_worker_destroy(channel->worker);
     if (channel->datatype) ucp_dt_destroy(channel->datatype);
-    if (channel->command_fd >= 0) close(channel->command_fd);
-    clear(&channel->commands);
-    clear(&channel->events);
-    pthread_cond_destroy(&channel->event_ready);
+    queue_clear(&channel->commands);
+    pthread_cond_destroy(&channel->has_closed);
     pthread_mutex_destroy(&channel->lock);
     free(channel->address);
     free(channel);

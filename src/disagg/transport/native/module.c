@@ -7,6 +7,7 @@
 #include "channel.h"
 
 #define CONTEXT "disagg.transport.context"
+#define HUB "disagg.transport.hub"
 #define CHANNEL "disagg.transport.channel"
 #define UNUSED __attribute__((unused))
 
@@ -19,10 +20,14 @@ static PyObject *raise_status(ucs_status_t status) {
 
 static void destroy_context(PyObject *capsule) { ucp_cleanup(PyCapsule_GetPointer(capsule, CONTEXT)); }
 
+static void destroy_hub(PyObject *capsule) { hub_destroy(PyCapsule_GetPointer(capsule, HUB)); }
+
 static void destroy_channel(PyObject *capsule) {
     channel_destroy(PyCapsule_GetPointer(capsule, CHANNEL));
-    Py_DecRef(PyCapsule_GetContext(capsule)); /* the UCX context, which had to outlive the worker */
+    Py_DecRef(PyCapsule_GetContext(capsule)); /* the UCX context and the hub, which had to outlive it */
 }
+
+static int as_hub(PyObject *capsule, void *hub) { return (*(void **)hub = PyCapsule_GetPointer(capsule, HUB)) != NULL; }
 
 static int as_channel(PyObject *capsule, void *channel) {
     return (*(void **)channel = PyCapsule_GetPointer(capsule, CHANNEL)) != NULL;
@@ -51,20 +56,27 @@ static PyObject *create_context(UNUSED PyObject *module, PyObject *args) {
     return status == UCS_OK ? PyCapsule_New(context, CONTEXT, destroy_context) : raise_status(status);
 }
 
+static PyObject *create_hub(UNUSED PyObject *module, UNUSED PyObject *args) {
+    hub_t *hub = hub_create();
+    return hub ? PyCapsule_New(hub, HUB, destroy_hub) : PyErr_NoMemory();
+}
+
 static PyObject *create_channel(UNUSED PyObject *module, PyObject *args) {
     PyObject *owner;
+    hub_t *hub;
+    u64 number;
     int device;
-    if (!PyArg_ParseTuple(args, "Oi", &owner, &device)) return NULL;
+    if (!PyArg_ParseTuple(args, "OO&Ki", &owner, as_hub, &hub, &number, &device)) return NULL;
     ucp_context_h context = PyCapsule_GetPointer(owner, CONTEXT);
     if (!context) return NULL;
     channel_t *channel;
     PyThreadState *thread = PyEval_SaveThread();
-    ucs_status_t status = channel_create(context, device, &channel);
+    ucs_status_t status = channel_create(context, hub, number, device, &channel);
     PyEval_RestoreThread(thread);
     if (status != UCS_OK) return raise_status(status);
     PyObject *capsule = PyCapsule_New(channel, CHANNEL, destroy_channel);
     if (capsule)
-        PyCapsule_SetContext(capsule, Py_NewRef(owner));
+        PyCapsule_SetContext(capsule, Py_NewRef(args));
     else
         channel_destroy(channel);
     return capsule;
@@ -86,6 +98,7 @@ static PyObject *connect_channel(UNUSED PyObject *module, PyObject *args) {
     double ping, stall;
     if (!PyArg_ParseTuple(args, "O&y#Kdd", as_channel, &channel, &peer, &length, &link, &ping, &stall)) return NULL;
     ucs_status_t status = length ? channel_connect(channel, peer, link, ping, stall) : UCS_ERR_INVALID_ADDR;
+    if (status == UCS_ERR_EXCEEDS_LIMIT) return PyErr_Format(PyExc_RuntimeError, "can't start new thread");
     return status == UCS_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
 
@@ -157,17 +170,34 @@ static PyObject *submit(UNUSED PyObject *module, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *next_event(UNUSED PyObject *module, PyObject *capsule) {
-    channel_t *channel;
-    if (!as_channel(capsule, &channel)) return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    parcel_t *event = channel_next_event(channel);
-    PyEval_RestoreThread(thread);
-    if (!event) return Py_NewRef(Py_None);
-    PyObject *result = Py_BuildValue("KKKKy#", (u64)event->header.kind, (u64)event->header.id, (u64)event->header.value,
-                                     (u64)event->checksum, event->note, (Py_ssize_t)event->note_length);
-    parcel_free(event);
-    return result;
+static PyObject *next_events(UNUSED PyObject *module, PyObject *args) {
+    hub_t *hub;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "O&d", as_hub, &hub, &seconds)) return NULL;
+    if (seconds > 0 && !hub_is_stirred(hub)) { /* getting the GIL back from a busy thread takes 5 ms */
+        PyThreadState *thread = PyEval_SaveThread();
+        hub_wait(hub, seconds);
+        PyEval_RestoreThread(thread);
+    }
+    PyObject *rows = PyList_New(0);
+    if (!rows) return NULL;
+    queue_t events = hub_take_events(hub);
+    for (parcel_t *event; rows && (event = queue_pop(&events)); parcel_free(event)) {
+        PyObject *row = Py_BuildValue("KKKKKy#", (u64)event->header.link, (u64)event->header.kind, (u64)event->header.id,
+                                      (u64)event->header.value, (u64)event->checksum, event->note,
+                                      (Py_ssize_t)event->note_length);
+        if (!row || PyList_Append(rows, row)) Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    queue_clear(&events);
+    return rows;
+}
+
+static PyObject *wake(UNUSED PyObject *module, PyObject *capsule) {
+    hub_t *hub;
+    if (!as_hub(capsule, &hub)) return NULL;
+    hub_wake(hub);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *stale_frames(UNUSED PyObject *module, PyObject *capsule) {
@@ -233,12 +263,14 @@ static PyObject *describe(UNUSED PyObject *module, PyObject *capsule) {
 
 static PyMethodDef functions[] = {
     {"create_context", create_context, METH_VARARGS, NULL},
+    {"create_hub", create_hub, METH_NOARGS, NULL},
     {"create_channel", create_channel, METH_VARARGS, NULL},
     {"describe", describe, METH_O, NULL},
     {"address", address, METH_O, NULL},
     {"connect", connect_channel, METH_VARARGS, NULL},
     {"submit", submit, METH_VARARGS, NULL},
-    {"next_event", next_event, METH_O, NULL},
+    {"next_events", next_events, METH_VARARGS, NULL},
+    {"wake", wake, METH_O, NULL},
     {"stale_frames", stale_frames, METH_O, NULL},
     {"copy_region", copy_region, METH_VARARGS, NULL},
     {"checksum", checksum, METH_VARARGS, NULL},

@@ -1,0 +1,215 @@
+"""The source's side of a handoff."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+from disagg.contract.manifest import ChunkProgress, Manifest
+from disagg.contract.route import Route
+from disagg.contract.slices import Slice, Ticket
+from disagg.contract.states import Event, State
+from disagg.contract.validation import validate
+from disagg.errors import ContractError, HandoffCancelledError, HandoffError, HandoffTimeoutError, Violation
+from disagg.net import wire
+from disagg.transfer.control import Control
+from disagg.transfer.handoff_state import HandoffState
+from disagg.transfer.lanes import OutgoingLane, receipt_of
+from disagg.transfer.link import Stream
+from disagg.transfer.result import HandoffResult, Receipt
+from disagg.transfer.runtime import Runtime
+from disagg.transport.channel import CudaEvent
+from disagg.v1 import transfer_pb2 as pb
+
+
+class Pin(Protocol):
+    def verify(self) -> None:
+        """Raise ContractError unless the blocks have held the slice's tokens ever since they were computed.
+
+        It is called after the last read, on one of the agent's threads. The seal waits for it, and nothing else does.
+        """
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A call of `Send.advance`."""
+
+    computed: int
+    time: float
+    cuda_event: CudaEvent | None
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A call of `Agent.send`."""
+
+    ticket: Ticket
+    kv_slice: Slice
+    pin: Pin | None
+    chunk: Chunk
+
+
+class SendState(HandoffState):
+    """It exists from the first of the engine's call and a destination's request."""
+
+    # These come with the engine's offer...
+    _kv_slice: Slice
+    _progress: ChunkProgress
+    _latest_chunk: Chunk
+    # ...and these when every destination rank has asked too.
+    _route: Route
+    _wanted: Slice
+
+    def __init__(
+        self, ticket: Ticket, runtime: Runtime, control: Control | None, on_end: Callable[["SendState"], None]
+    ) -> None:
+        super().__init__(ticket, HandoffResult(runtime), runtime)
+        self.waiting_since = runtime.clock()
+        self.lanes: dict[int, OutgoingLane] = {}  # by destination rank
+        self._control = control
+        self._on_end = on_end
+        self._requested: Future[int | None] | None = None  # from when the engine has taken this up
+        self._cached_tokens: int | None = None  # the destination's, from when it has asked
+        self._asked_at = self.waiting_since
+        self._is_offered = False
+        self._pin: Pin | None = None
+
+    def take_up(self, result: HandoffResult, requested: Future[int | None], time: float) -> bool:
+        """Report to an engine's `Send` from now on, unless that comes too late or another has."""
+        if self._requested is not None or not self.is_live:
+            return False
+        self._result.apply = None
+        self._result = result
+        result.apply = self.apply
+        self._requested = requested
+        if self._cached_tokens is None:
+            self.waiting_since = time
+        else:
+            requested.set_result(self._cached_tokens)
+        return True
+
+    def offer(self, offer: Offer) -> None:
+        self.ticket = offer.ticket
+        self.waiting_since = max(self.waiting_since, offer.chunk.time)
+        self._kv_slice = offer.kv_slice
+        self._pin = offer.pin
+        self._progress = ChunkProgress(offer.ticket.cut)
+        self._latest_chunk = offer.chunk
+        self._is_offered = True
+        if offer.chunk.computed:
+            self.advance(offer.chunk)
+        self._validate_if_matched()
+
+    def advance(self, chunk: Chunk) -> None:
+        if not self._is_offered:
+            raise ContractError(Violation.CHUNK_ORDER, "the chunk", "ahead of `send`", "after it")
+        self._progress.advance(chunk.computed, last=chunk.last)
+        self._latest_chunk = chunk
+        if self.state is State.SENDING:
+            self._release()
+            self._verify_if_read()
+
+    def renew(self, time: float) -> None:
+        self.waiting_since = max(self.waiting_since, time)
+
+    def expire(self, timeout: float) -> None:
+        is_only_expected = not self._is_offered and not self.lanes
+        if self.state is not State.WAITING or is_only_expected:
+            return
+        if self._runtime.clock() - self.waiting_since >= timeout:
+            absent = "no destination asked for" if self._is_offered else "the source did not take up"
+            self.fail(HandoffTimeoutError(f"{absent} handoff {self.ticket.handoff_id} within {timeout:g} s"))
+
+    def accept(self, stream: Stream, request: pb.Open) -> bool:
+        """Take a destination rank's request, unless it comes too late or that rank has asked already."""
+        if self.state is not State.WAITING or stream.link.peer_rank in self.lanes:
+            return False
+        self.lanes[stream.link.peer_rank] = OutgoingLane(stream, request)
+        self.streams.append(stream)
+        self.apply(SendState._hear_request, request)
+        return True
+
+    def on_read(self, stream: Stream, size: int, checksum: int) -> None:
+        self.apply(SendState._note_read, stream, size, checksum)
+
+    def on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
+        self.streams.remove(stream)
+        if self.is_live:
+            self.fail(HandoffCancelledError(f"the destination cancelled handoff {self.ticket.handoff_id}"))
+        self._abort_if_fenced()
+
+    def _hear_request(self, request: pb.Open) -> None:
+        if request.HasField("failure"):
+            raise wire.decode_failure(request.failure)
+        if self._cached_tokens is None:
+            self._cached_tokens = request.slice.skip
+            self._asked_at = self._runtime.clock()
+            self.waiting_since = self._asked_at
+            if self._requested is not None:
+                self._requested.set_result(self._cached_tokens)
+        self._validate_if_matched()
+
+    def _validate_if_matched(self) -> None:
+        if not self._is_offered or not self.lanes:
+            return
+        first = next(iter(self.lanes.values()))
+        if not first.link.reader_ranks <= self.lanes.keys():
+            return
+        self._move(Event.MATCH)
+        self._route = first.link.route
+        self._wanted = wire.decode_slice(first.request.slice)
+        if self._control is None:
+            self._approve()
+            return
+        source = self._route.source, self._kv_slice
+        destination = self._route.destination, self._wanted
+        ask = functools.partial(self._control.validate, self.ticket, source, destination)
+        self._call_aside(ask, SendState._approve)
+
+    def _approve(self) -> None:
+        """It checks all for itself, whatever `control` has said, since the ids are about to become addresses."""
+        validate(self._route, self.ticket.cut, self._kv_slice, self._wanted)
+        manifest = Manifest(self._route, self._wanted)
+        first = next(iter(self.lanes.values()))
+        for lane in self.lanes.values():
+            lane.check_request(first, manifest)
+        self._move(Event.APPROVE)
+        self._release()
+
+    def _release(self) -> None:
+        for lane in self.lanes.values():
+            lane.release(self._progress, self._kv_slice, self._latest_chunk.cuda_event)
+
+    def _note_read(self, stream: Stream, size: int, checksum: int) -> None:
+        self.lanes[stream.link.peer_rank].note_read(size, checksum)
+        self._verify_if_read()
+
+    def _verify_if_read(self) -> None:
+        if not self._progress.complete or not all(lane.is_read for lane in self.lanes.values()):
+            return
+        self._move(Event.READ)
+        if self._pin is None:
+            self._seal()
+        else:
+            self._call_aside(self._pin.verify, SendState._seal)
+
+    def _seal(self) -> None:
+        waited = max(0.0, self._latest_chunk.time - self._asked_at)
+        self._decide_success()
+        for lane in self.lanes.values():
+            lane.seal(self.ticket, self._kv_slice, waited)
+        elapsed = self._runtime.clock() - self._asked_at - waited
+        receipt = receipt_of(self.lanes.values(), waited, elapsed)
+        self._move(Event.SEAL)
+        self._end(receipt)
+
+    def _stop(self, stream: Stream, error: HandoffError) -> None:
+        stream.link.end(stream, pb.End(failure=wire.encode_failure(error)))
+
+    def _end(self, value: Receipt | HandoffError) -> None:
+        self._on_end(self)
+        if self._requested is not None and self._cached_tokens is None:
+            self._requested.set_result(None)
+        self._result.publish(value)
