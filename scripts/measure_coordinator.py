@@ -41,6 +41,7 @@ LAYOUT = Layout(
 )
 KV_SLICE = Slice.of(LAYOUT, range(TOKENS), {"full": random.sample(range(8192), TOKENS // BLOCK)}, cut=TOKENS - 1)
 SIDE = pb.Declaration(layout=wire.encode_layout(LAYOUT), slice=wire.encode_slice(KV_SLICE))
+BY_DIGEST = pb.Declaration(layout_digest=wire.layout_digest(SIDE.layout), slice=SIDE.slice)
 rng = np.random.default_rng(0)
 STEMS = rng.integers(0, 150_000, (2000, SHARED), np.uint32)
 EVENTS = [
@@ -86,8 +87,9 @@ async def hand_off(stub, workers, holders, due):
     tokens = STEMS[stem].tobytes() + rng.bytes(4 * (TOKENS - SHARED))
     pairing = (await stub.Pair(pb.PairRequest(prompt_tokens=TOKENS, tokens=tokens))).pairing
     ticket = wire.encode_ticket(Ticket(pairing.handoff_id, TOKENS - 1))
-    reply = await stub.Validate(pb.ValidateRequest(ticket=ticket, source=SIDE, destination=SIDE))
-    assert pairing.HasField("prefill") and not reply.HasField("failure")  # noqa: PT018
+    reply = await stub.Validate(pb.ValidateRequest(ticket=ticket, source=BY_DIGEST, destination=BY_DIGEST))
+    assert pairing.HasField("prefill")
+    assert reply.is_approved
     seconds = time.monotonic() - due
     known = holders.setdefault(stem, set())
     is_hit = pairing.prefill.id in known if known else None
@@ -113,6 +115,7 @@ async def main(address, coordinator, rates):
         await asyncio.sleep(2)
         status = await stub.Status(pb.StatusRequest(), wait_for_ready=True)
     print(f"{WORKERS} workers were registered, probed and followed in {time.monotonic() - began:.0f} s", flush=True)
+    await stub.Validate(pb.ValidateRequest(ticket={"cut": TOKENS - 1}, source=SIDE, destination=SIDE))
     for rate in rates:
         processes = [coordinator, *coordinator.children()]
         missed = status.hints_missed

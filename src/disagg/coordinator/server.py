@@ -5,19 +5,18 @@ import contextlib
 import logging
 import secrets
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
 from disagg.config.schema import Config
-from disagg.contract.validation import validate
 from disagg.coordinator.index_client import IndexClient
 from disagg.coordinator.prober import Prober
-from disagg.coordinator.registry import Member, Registry, route_between
+from disagg.coordinator.registry import Member, Registry
 from disagg.coordinator.router import Router
-from disagg.errors import ContractError, DisaggError
+from disagg.coordinator.validator import Validator
+from disagg.errors import DisaggError
 from disagg.net import rpc, wire
 from disagg.v1 import coordinator_pb2 as pb
 from disagg.v1 import coordinator_pb2_grpc as service
@@ -42,8 +41,7 @@ class CoordinatorService(service.CoordinatorServicer):
         self._router = Router(self._registry, config.routing, lambda: secrets.token_hex(8))
         self._prober = Prober(self._registry, channels, config.transfer.stall_timeout)
         self._index = IndexClient(config, self._registry)
-        self._validated = 0
-        self._refused = Counter[str]()  # by violation
+        self._validator = Validator()
 
     async def run(self) -> None:
         """Probe pairs and follow the prefix index, until cancelled."""
@@ -99,14 +97,7 @@ class CoordinatorService(service.CoordinatorServicer):
             return pb.PairReply(failure=wire.encode_failure(error))
 
     async def Validate(self, request: pb.ValidateRequest, context: object) -> pb.ValidateReply:
-        try:
-            _validate(request)
-        except ContractError as error:
-            self._refused[error.violation] += 1
-            log.warning("handoff %r refused: %r", request.ticket.handoff_id, str(error))
-            return pb.ValidateReply(failure=wire.encode_failure(error))
-        self._validated += 1
-        return pb.ValidateReply()
+        return self._validator.answer(request)
 
     async def Status(self, request: pb.StatusRequest, context: object) -> pb.StatusReply:
         registry = self._registry
@@ -118,8 +109,8 @@ class CoordinatorService(service.CoordinatorServicer):
             can_serve=self._can_serve(),
             hints_missed=self._index.missed,
             launcher=self._launcher,
-            validated=self._validated,
-            refused=self._refused,
+            validated=self._validator.validated,
+            refused=self._validator.refused,
         )
         for prefill, decode, error in registry.mismatches():
             reply.mismatches.append(_mismatch(prefill, decode, error))
@@ -176,17 +167,6 @@ class CoordinatorService(service.CoordinatorServicer):
         except grpc.RpcError:
             return False
         return True
-
-
-def _validate(request: pb.ValidateRequest) -> None:
-    source = request.source
-    destination = request.destination
-    route = route_between(
-        source.layout.SerializeToString(deterministic=True), destination.layout.SerializeToString(deterministic=True)
-    )
-    if isinstance(route, ContractError):  # raise a copy, or the cached one would gather tracebacks
-        raise ContractError(route.violation, route.field, route.found, route.expected)
-    validate(route, request.ticket.cut, wire.decode_slice(source.slice), wire.decode_slice(destination.slice))
 
 
 def _state(member: Member) -> str:

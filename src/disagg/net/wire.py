@@ -1,5 +1,6 @@
 """The contract's values and errors, to and from protobuf."""
 
+import hashlib
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -47,6 +48,10 @@ def encode_layout(layout: Layout) -> pb.Layout:
         stages=layout.stages,
         replica=layout.replica,
     )
+
+
+def layout_digest(layout: pb.Layout) -> bytes:
+    return hashlib.sha256(layout.SerializeToString(deterministic=True)).digest()
 
 
 def _encode_group(group: Group) -> pb.Group:

@@ -1,5 +1,6 @@
-"""Who, besides the two sides, must approve a handoff before any KV moves."""
+"""Who, besides the two sides, must approve a handoff: before any KV moves, or for a late slice before the seal."""
 
+import weakref
 from typing import Protocol
 
 import grpc
@@ -19,28 +20,41 @@ class Control(Protocol):
 
 
 class CoordinatorControl:
-    """Has the coordinator at `address` validate each handoff. Without its answer in `timeout` seconds, none moves."""
+    """Has the coordinator at `address` validate each handoff. One fails if no answer comes in `timeout` seconds."""
 
     def __init__(self, address: str, *, timeout: float = 10.0, security: SecurityConfig | None = None) -> None:
         self._address = address
         self._timeout = timeout
+        self._digests: dict[int, bytes] = {}  # by the id of a layout, which lasts as long as its link
         self._stub = CoordinatorStub(rpc.Network(security or SecurityConfig(), timeout).channel(address))
 
     def validate(self, ticket: Ticket, source: tuple[Layout, Slice], destination: tuple[Layout, Slice]) -> None:
         request = pb.ValidateRequest(
-            ticket=wire.encode_ticket(ticket), source=_declare(*source), destination=_declare(*destination)
+            ticket=wire.encode_ticket(ticket), source=self._declare(*source), destination=self._declare(*destination)
         )
+        reply = self._ask(request)
+        if reply.needs_layouts:
+            request.source.layout.CopyFrom(wire.encode_layout(source[0]))
+            request.destination.layout.CopyFrom(wire.encode_layout(destination[0]))
+            reply = self._ask(request)
+        if not reply.is_approved:
+            raise wire.decode_failure(reply.failure)
+
+    def _declare(self, layout: Layout, kv_slice: Slice) -> pb.Declaration:
+        digest = self._digests.get(id(layout))
+        if digest is None:
+            digest = wire.layout_digest(wire.encode_layout(layout))
+            self._digests[id(layout)] = digest
+            weakref.finalize(layout, self._digests.pop, id(layout), None)
+        return pb.Declaration(layout_digest=digest, slice=wire.encode_slice(kv_slice))
+
+    def _ask(self, request: pb.ValidateRequest) -> pb.ValidateReply:
         try:
-            reply = self._stub.Validate(request, timeout=self._timeout, wait_for_ready=True)
+            reply: pb.ValidateReply = self._stub.Validate(request, timeout=self._timeout, wait_for_ready=True)
         except grpc.RpcError as error:
             coordinator = f"the coordinator at {self._address}"
             version = versions.server_version(error)
             if version:
                 raise versions.mismatch_violation(coordinator, version) from None
             raise PeerLostError(f"{coordinator} did not validate: {rpc.describe(error)}") from None
-        if reply.HasField("failure"):
-            raise wire.decode_failure(reply.failure)
-
-
-def _declare(layout: Layout, kv_slice: Slice) -> pb.Declaration:
-    return pb.Declaration(layout=wire.encode_layout(layout), slice=wire.encode_slice(kv_slice))
+        return reply

@@ -219,12 +219,14 @@ class PairReply(_message.Message):
     def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., wants_tokens: bool = ...) -> None: ...
 
 class Declaration(_message.Message):
-    __slots__ = ("layout", "slice")
+    __slots__ = ("layout", "layout_digest", "slice")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
     layout: _contract_pb2.Layout
+    layout_digest: bytes
     slice: _contract_pb2.Slice
-    def __init__(self, layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ...) -> None: ...
+    def __init__(self, layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., layout_digest: _Optional[bytes] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ...) -> None: ...
 
 class ValidateRequest(_message.Message):
     __slots__ = ("ticket", "source", "destination")
@@ -237,10 +239,14 @@ class ValidateRequest(_message.Message):
     def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., source: _Optional[_Union[Declaration, _Mapping]] = ..., destination: _Optional[_Union[Declaration, _Mapping]] = ...) -> None: ...
 
 class ValidateReply(_message.Message):
-    __slots__ = ("failure",)
+    __slots__ = ("failure", "is_approved", "needs_layouts")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    IS_APPROVED_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     failure: _contract_pb2.Failure
-    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
+    is_approved: bool
+    needs_layouts: bool
+    def __init__(self, failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., is_approved: bool = ..., needs_layouts: bool = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("refresh",)
