@@ -12,6 +12,7 @@ import torch
 from disagg import Group, Layout, Pool, Slice, TensorSpec
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
+from disagg.contract.segments import Segment
 from disagg.contract.validation import Side, check_sides, validate
 from disagg.net import wire
 from disagg.transfer.regions import RegionBuilder
@@ -36,12 +37,14 @@ def measure(tokens):
     writers = [RegionBuilder(memories[1], route, lane, memories[1].orders) for lane in lanes]  # once for each link
     reader = RegionBuilder(memories[0], route, lanes[0], memories[1].orders)
 
+    whole = [Segment(range(LAYERS), range(tokens))]
+
     def destination():
         kv_slice = Slice.of(route.destination, prompt, tables, cut=tokens)
         check_sides(tokens, Side("destination", route.destination, kv_slice))
         manifest = Manifest(route, kv_slice)
         for lane, builder in zip(lanes, writers, strict=True):
-            manifest.digest(lane), builder.region(manifest, kv_slice)
+            manifest.digest(lane), builder.region(manifest, kv_slice, whole)
         return wire.encode_slice(kv_slice)
 
     def source():
@@ -50,7 +53,7 @@ def measure(tokens):
         validate(route, tokens, kv_slice, wanted)
         manifest = Manifest(route, wanted)
         manifest.digest(lanes[0])
-        reader.region(manifest, kv_slice)
+        reader.region(manifest, kv_slice, whole)
 
     request = destination()
     for side in (source, destination):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from disagg.config.schema import SecurityConfig, TransferConfig
+    from disagg.contract.late_blocks import LateSlice
     from disagg.contract.layout import Group, Layout, TensorSpec
     from disagg.contract.slices import Slice, Ticket
     from disagg.errors import (
@@ -43,6 +44,7 @@ __all__ = [
     "HandoffCancelledError",
     "HandoffError",
     "HandoffTimeoutError",
+    "LateSlice",
     "Layout",
     "Leases",
     "PeerLostError",
@@ -67,6 +69,7 @@ _HOMES = (
     "errors",
     "contract.layout",
     "contract.slices",
+    "contract.late_blocks",
     "config.schema",
     "transfer.control",
     "transfer.pool",

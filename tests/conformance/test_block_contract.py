@@ -9,8 +9,9 @@ from support.pools import attention, layout
 from support.vectors import cases
 
 from disagg import ContractError, Group, Pool, Slice, TensorSpec
-from disagg.contract.manifest import ChunkProgress, Manifest
+from disagg.contract.manifest import Manifest, locate
 from disagg.contract.route import Route
+from disagg.contract.segments import Frontier
 from disagg.contract.slices import Span
 from disagg.contract.validation import validate
 
@@ -27,9 +28,10 @@ def declared(blocks, cut, skip, write_from=0):
     return Slice(cut, skip, b"", {"full": np.array(blocks, np.int64)}, cut, write_from)
 
 
-def paired(manifest, source, destination):
+def paired(manifest, source, destination, tokens=None):
     sides = (manifest.route.source, source), (manifest.route.destination, destination)
-    return np.column_stack([manifest.locate(list(side.groups), piece)[:, 1] for side, piece in sides]).tolist()
+    (units,) = manifest.units_in(tokens or range(manifest.cut))
+    return np.column_stack([locate(side.groups[0], kv_slice, units)[0] for side, kv_slice in sides]).tolist()
 
 
 def select(tokens_per_block, prompt_len, window, skip_tokens, table):
@@ -59,15 +61,13 @@ def chunks(tokens_per_block, prompt_len, window, dst_skip_tokens, src_table, dst
     source = Slice.of(side, range(prompt_len), {"full": src_table}, cut=prompt_len)
     destination = dataclasses.replace(declared(dst_blocks, prompt_len, dst_skip_tokens), content=source.content)
     validate(route := Route(side, side), prompt_len, source, destination)
-    manifest, progress, per_chunk = Manifest(route, destination), ChunkProgress(prompt_len), []
-
-    def ready():
-        return manifest.group_bytes(route.lanes[0], progress.computed)[0] // side.block_bytes(side.groups[0])
-
+    frontier = Frontier(side.stage_of(0), prompt_len)
+    per_chunk = []
     for number, end in enumerate(chunk_ends, 1):
-        sent = ready()
-        progress.advance(end, last=number == len(chunk_ends))
-        per_chunk.append(paired(manifest, source, destination)[sent : ready()])
+        before = frontier
+        frontier = before.advanced(end, last=number == len(chunk_ends))
+        (segment,) = frontier.segments_since(before)
+        per_chunk.append(paired(Manifest(route, destination), source, destination, segment.tokens))
     return {"pairs_per_chunk": per_chunk}
 
 

@@ -34,11 +34,11 @@ def test_blocks_wait_for_the_fence_while_a_cancelled_handoffs_chunk_is_late(clus
     agent = cluster.engines["decode-0"].agent
     with (
         deferred(Channel, "cancel") as cancels,
-        deferred(Channel, "end") as ends,
-        deferred(Channel, "advance") as chunks,
+        deferred(Channel, "end"),
+        deferred(Channel, "send") as chunks,
     ):
         with cluster.hanging_up(X, cache_salt="late"):
-            eventually(lambda: chunks or ends)  # if prefill outruns validation, only the end is left to be late
+            eventually(lambda: chunks)
         eventually(lambda: cancels)
         waiting = cluster.submit(Y)
         eventually(lambda: cluster.worker("decode-0")["requests"] == 2)
@@ -67,7 +67,7 @@ def test_a_slow_source_stays_pinned_while_everything_else_is_evicted(cluster, ki
             blocks.give_back(taken)
         return sum(blocks.cached for blocks in prefill.cache.blocks.values())
 
-    with deferred(Channel, "advance"), deferred(Channel, "send") as sends:
+    with deferred(Channel, "send") as sends:
         response = cluster.submit(X, cache_salt=str(error))
         eventually(lambda: sends and [handoff["stage"] for handoff in cluster.status()["moving"]] == ["transfer"])
         assert cluster.run(churn()) == 0

@@ -63,6 +63,7 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
 
     report = dict(reply.disagg)
     assert len(report.pop("handoff_id")) == 16
+    assert report.pop("messages") >= 14, "more, as far as its layers went apart"
     assert min(report.pop(f"{stage}_ms") for stage in ("queue", "prefill", "transfer", "commit")) > 0
     assert report == {
         "prefill_worker": "prefill-0",
@@ -73,7 +74,6 @@ def test_a_completion_has_text_usage_logprobs_and_its_handoff(complete, kimi, to
         "prefill_cached_tokens": 0,
         "decode_cached_tokens": 0,
         "draft_tokens": 0,
-        "messages": 14,
         "recomputed_tokens": 1,
         "accepted_draft_tokens": 0,
         "fallback": None,

@@ -23,11 +23,11 @@ def test_a_handoff_shows_while_it_moves_and_is_counted_after(kimi, monkeypatch):
         runner, midway, go_on = cluster.engines["prefill-0"].ranks.own.runner, threading.Event(), threading.Event()
         step = runner.step
 
-        def hold_the_second_chunk(rows, drafted):
+        def hold_the_second_chunk(rows, *options):
             if rows[0].computed:
                 midway.set()
                 go_on.wait(60)
-            return step(rows, drafted)
+            return step(rows, *options)
 
         monkeypatch.setattr(runner, "step", hold_the_second_chunk)
         reply = ThreadPoolExecutor().submit(cluster.complete, prompt_of(65), 5)
@@ -60,7 +60,10 @@ def test_a_handoff_shows_while_it_moves_and_is_counted_after(kimi, monkeypatch):
     assert [during["blocks", "pinned", worker] for worker in ("prefill-0", "decode-0")] == [4, 5]
     assert [after["blocks", "pinned", worker] for worker in ("prefill-0", "decode-0")] == [0, 0]
     assert after["transport_in_use", "shm", "decode-0"] == after["handoffs_total", "shm"] == 1
-    assert (after["handoff_bytes_total", "kv"], after["handoff_messages_total",]) == (report["kv_bytes"], 15)
+    assert (after["handoff_bytes_total", "kv"], after["handoff_messages_total",]) == (
+        report["kv_bytes"],
+        report["messages"],
+    )
     assert after["time_to_first_token_seconds_count",] == 0, "a whole reply shows no token's time"
     assert (streamed["time_to_first_token_seconds_count",], streamed["inter_token_latency_seconds_count",]) == (1, 4)
     for stage in ("queue", "prefill", "transfer", "commit"):

@@ -88,6 +88,7 @@ def test_even_a_killed_launcher_leaves_no_process(kimi, tmp_path):
     eventually(lambda: not any(map(is_running, children)))
 
 
+@pytest.mark.soak
 def test_each_process_starts_alone_and_in_any_order(kimi, tmp_path):
     config, coordinator, gateway = write_config(tmp_path, model={"name": kimi}), free_address(), free_address()
     join = (config, "--coordinator", coordinator)

@@ -36,7 +36,7 @@ regions = st.builds(
 )
 notes = st.just(b"") | st.binary(max_size=64) | regions
 frames = st.tuples(
-    st.just(LINK) | st.just(LINK) | numbers, st.integers(0, 7) | numbers, small | numbers, numbers, notes
+    st.just(LINK) | st.just(LINK) | numbers, st.integers(0, 8) | numbers, small | numbers, numbers, notes
 )
 pulls = st.tuples(st.just(LINK), st.just(READY), st.just(2), numbers, regions)
 lengths = st.sampled_from([1, 452, 1023, 1024, 1025, 5000])
@@ -73,7 +73,7 @@ class Victim(Listener):
     def on_opened(self, stream, note):
         self._seen["opened"] += stream != LAST
         self.streams.add(stream)
-        self.channel.send(stream, self._region, FRAMING, 2500)
+        self.channel.send(stream, self._region, FRAMING)
 
     def on_closed(self, reason):
         self.is_closed = True

@@ -1,5 +1,6 @@
 """The UCX loop's protocol, over memory that is a dict of 8-byte cells. Data overtakes and trails the frames."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 
@@ -11,12 +12,10 @@ CELL, MESSAGE_CELLS = 8, 12
 @dataclass
 class Flow:
     addresses: list = field(default_factory=list)
-    ready: int = 0  # cells, as is the next
-    done: int = 0
+    done: int = 0  # cells
     checksum: int = 0
     owed: int | None = None  # receiver: the cells that its END counts
-    note: bytes = b""
-    reading: bool = False
+    note: bytes = b""  # receiver: of its END; sender: the latest that it told
 
 
 def addresses_of(region):
@@ -58,19 +57,20 @@ class Channel:
     def cancel(self, stream):
         self._frame(lambda: self.peer.end(stream, b""))
 
-    def send(self, stream, region, framing, ready, cuda_event=None):
+    def send(self, stream, region, framing, cuda_event=None):
         if flow := self._flows.get(stream):
             flow.addresses = addresses_of(region)
+            is_within = all(map(self._rank.owns, flow.addresses))
+            self._world.require(is_within, "memory outside the pool was read")
             if flow.addresses and self._world.happens("short send", 0.02):
                 del flow.addresses[self._world.rng.randrange(len(flow.addresses)) :]
-            self.advance(stream, ready)
+            self._read_later(stream)
 
-    def advance(self, stream, ready, cuda_event=None):
+    def tell(self, stream, note):
         if flow := self._flows.get(stream):
-            flow.ready = ready // CELL
-            if not flow.reading:
-                flow.reading = True
-                self._rank.process.after(self._world.latency(), lambda: self._read(stream))
+            if not flow.note or not self._world.happens("repeated segment", 0.02):
+                flow.note = note
+            self._frame(functools.partial(self.peer._told, stream, flow.note))
 
     def end(self, stream, note):
         if flow := self._flows.pop(stream, None):
@@ -85,21 +85,26 @@ class Channel:
         self._flows[stream] = Flow()
         self._listener.on_opened(stream, note)
 
+    def _told(self, stream, note):
+        if stream in self._flows:
+            self._listener.on_told(stream, note)
+
+    def _read_later(self, stream):
+        self._rank.process.after(self._world.latency(), lambda: self._read(stream))
+
     def _read(self, stream):
         if not (flow := self._flows.get(stream)):
             return
-        start, stop = flow.done, min(flow.done + MESSAGE_CELLS, flow.ready, len(flow.addresses))
+        start, stop = flow.done, min(flow.done + MESSAGE_CELLS, len(flow.addresses))
         if values := [self._rank.cells.get(address) for address in flow.addresses[start:stop]]:
             flow.done, flow.checksum = stop, (flow.checksum + checksum_of(start, values)) % 2**64
             if self._world.happens("flipped bit", 0.005):
                 values[0] = (values[0] or 0) ^ 1
             self._wire.send(self._side, lambda: self.peer._land(stream, start, values), ordered=False)
-        flow.reading = False
         if stop == len(flow.addresses):
-            flow.reading = True  # for good
             self._listener.on_read(stream, stop * CELL, flow.checksum)
-        elif stop < flow.ready:
-            self.advance(stream, flow.ready * CELL)
+        else:
+            self._read_later(stream)
 
     def _land(self, stream, start, values):
         flow, owner = self._flows[stream], self._listener._owners.get(stream)

@@ -17,7 +17,15 @@ from simulation.world import STALL, Process, Wire, World
 CONFIG = Config(recovery={"retries": 3})
 KINDS = (("full",), ("full", "window"), ("full", "state"))
 STORM_SECONDS, RESUME_SECONDS = 0.4, 30.0
-BROKEN_CONTRACTS = ("short send", "short slice", "flipped bit", "revoked source", "repeated message")
+BROKEN_CONTRACTS = (
+    "short send",
+    "short slice",
+    "flipped bit",
+    "revoked source",
+    "repeated message",
+    "repeated segment",
+    "bad late id",
+)
 
 
 class Coordinator(Process):
@@ -165,6 +173,7 @@ class Cluster:
     def __init__(self, world):
         self.world, self.gateway, self.clients, rng = world, Process(world), [], world.rng
         self.processes, self.ranks, self.sends, self._makers = {}, {}, {}, {"coordinator": lambda: Coordinator(self)}
+        self.validated = set()  # tickets
         kinds = rng.choice(KINDS)
         for kind in (Prefill, Decode):
             shape = kinds, rng.choice((2, 4)), rng.choice((1, 1, 1, 1, 2))

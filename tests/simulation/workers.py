@@ -4,7 +4,7 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from disagg import HandoffCancelledError, HandoffError, PeerLostError, Receipt, Slice, Ticket
+from disagg import HandoffCancelledError, HandoffError, LateSlice, PeerLostError, Receipt, Slice, Ticket
 from disagg.config.schema import DecodeConfig
 from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.cache.paged import PagedCache
@@ -17,7 +17,7 @@ from disagg.transfer.rank_loop import RankLoop
 from disagg.transfer.runtime import Runtime
 from disagg.v1 import coordinator_pb2, transfer_pb2
 from simulation.channel import Channel
-from simulation.model import LONGEST, Model, layout_for, next_token
+from simulation.model import LAYERS, LONGEST, Model, block_outside, is_in_pool, layout_for, next_token
 from simulation.world import STALL, Process, Wire
 
 QUEUE_TIMEOUT = 60.0
@@ -38,6 +38,8 @@ class Rank:
         orders = [transfer_pb2.AxisOrder(group=g, tensor=t, axes=axes) for (g, t), axes in memory.orders.items()]
         framing = {"checksum": True, "stall_timeout": STALL, "message_size": 1024, "in_flight": 4}
         self.hello = transfer_pb2.Hello(layout=layout, rank=memory.rank, orders=orders, **framing)
+
+    owns = staticmethod(is_in_pool)
 
     def _call_soon(self, action, *arguments):
         world = self.process.world
@@ -158,6 +160,7 @@ class Job:
     send: Joint | None = None
     is_requested: bool = False
     is_offered: bool = False
+    is_late: bool = False
     is_computed: bool = False
 
 
@@ -172,6 +175,7 @@ class Prefill(Worker):
         if not coordinator.alive or coordinator.backlog is not None:
             raise PeerLostError("the coordinator did not validate")
         coordinator.validate(ticket, source, destination)
+        self.cluster.validated.add(ticket)
 
     def prefill(self, body, call, answer):
         def reply(error):
@@ -214,7 +218,11 @@ class Prefill(Worker):
             skip = ticket.cut if self.world.happens("short slice", 0.03) else 0
             kv_slice = Slice.of(self.layout, tokens, table.blocks, cut=ticket.cut, skip=skip)
             pin = BlockPin(self.cache, kv_slice, table.root, tokens)
-            sends = [rank.loop.send(ticket, kv_slice, table.computed, pin) for rank in self.ranks]
+            job.is_late = self.world.happens("late blocks", 0.5)
+            offered = LateSlice(kv_slice.cut, kv_slice.skip, kv_slice.content) if job.is_late else kv_slice
+            sends = [rank.loop.send(ticket, offered, 0, pin) for rank in self.ranks]
+            if table.computed:
+                self._declare(job, table.computed)
             self.cluster.sends.setdefault(ticket, []).append(sends)
             job.is_offered = True
         stop = self.cache.chunk_end(table, ticket.cut, 5) if not has_failed and table.computed < ticket.cut else 0
@@ -225,15 +233,35 @@ class Prefill(Worker):
             self.after(0, lambda: None)  # the next job's turn
         elif self.cache.claim(table, table.computed, stop):
             self._computing = True
-            self.after(self.world.latency(), lambda: self._compute(job, tokens, stop))
+            self._compute_later(job, stop, 0)
 
-    def _compute(self, job, tokens, stop):
+    def _compute_later(self, job, stop, first):
+        """Some or all of the layers from `first` on."""
+        end = self.world.rng.randint(first + 1, LAYERS) if self.world.happens("some layers", 0.6) else LAYERS
+        self.after(self.world.latency(), lambda: self._compute(job, stop, range(first, end)))
+
+    def _compute(self, job, stop, layers):
+        if job not in self.jobs:
+            self._computing = False
+            return
+        self.model.compute(job.table.blocks, job.body.tokens, job.table.computed, stop, layers)
+        if layers.stop < LAYERS:
+            self._declare(job, stop, layers.stop)
+            self._compute_later(job, stop, layers.stop)
+            return
         self._computing = False
-        if job in self.jobs:
-            self.model.compute(job.table.blocks, tokens, job.table.computed, stop)
-            self.cache.advance(job.table, tokens, stop)
-            for send in job.send.parts:
-                send.advance(stop)
+        self.cache.advance(job.table, job.body.tokens, stop)
+        self._declare(job, stop)
+
+    def _declare(self, job, computed, layers=None):
+        tables = None
+        if job.is_late:  # it names only the blocks that have been computed into
+            count = self.layout.group("full").blocks_for(computed)
+            tables = {name: blocks[:count] for name, blocks in job.table.blocks.items()}
+            if self.world.happens("bad late id", 0.04):
+                tables["full"][-1] = block_outside(self.layout)
+        for send in job.send.parts:
+            send.advance(computed, layers=layers, tables=tables)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -289,6 +317,7 @@ class Decode(Worker):
             attempts = self.cluster.sends.get(ticket, ())
             sealed = (all(isinstance(send._result.value, Receipt) for send in sends) for sends in attempts)
             self.world.require(any(sealed), "a handoff was committed unsealed")
+            self.world.require(ticket in self.cluster.validated, "a handoff was committed without the coordinator")
             self.model.check(request.table.blocks, request.tokens, ticket.cut)
         if request.call.open[1] and not error:
             self.scheduler.start(request)

@@ -31,13 +31,12 @@ def count_threads_as_links_open():
     destination = Worker(layout())
     config = TransferConfig(path="tcp")
     with Agent(source.pools[0], config) as sender, Agent(destination.pools[0], config) as receiver:
-        port = int(sender.address.rpartition(":")[2])
 
         def hand_off(link):
             ticket = Ticket(str(link), CUT)
             sender.send(ticket, source.slice({"full": [0]}, CUT))
-            address = f"127.0.0.1:{'0' * link}{port}"  # an agent has a link for each spelling
-            receiver.receive(ticket, destination.slice({"full": [0]}, CUT), address).wait(60)
+            receiver._peers._dialled.clear()  # so that it makes another link
+            receiver.receive(ticket, destination.slice({"full": [0]}, CUT), sender.address).wait(60)
 
         for link in range(4):
             hand_off(link)

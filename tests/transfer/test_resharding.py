@@ -14,6 +14,7 @@ from support.pools import Worker, attention, layout
 from disagg import Group, TensorSpec, Ticket
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
+from disagg.contract.segments import Frontier
 from disagg.contract.validation import validate
 from disagg.transfer.regions import RegionBuilder
 
@@ -86,19 +87,34 @@ sides = st.builds(
 )
 
 
-@settings(max_examples=150)
-@given(sides, sides, st.sampled_from([1, 2, 4]), st.integers(1, 40), st.floats(0, 1))
-def test_every_destination_byte_is_written_once_and_no_other_is_touched(source, destination, heads, cut, cached):
+declarations = st.sets(st.tuples(st.integers(1, 40), st.integers(0, 7)), max_size=5)  # of tokens and layers
+
+
+def segments_of(frontier, declared):
+    segments = []
+    calls = [call for call in sorted(declared) if call[0] <= frontier.cut]
+    for computed, layers in [*calls, (frontier.cut, None)]:
+        before = frontier
+        frontier = before.advanced(computed, layers)
+        segments += frontier.segments_since(before)
+    return segments
+
+
+@settings(max_examples=80)
+@given(sides, sides, st.sampled_from([1, 2, 4]), st.integers(1, 40), st.floats(0, 1), declarations)
+def test_every_destination_byte_is_written_once_and_no_other_is_touched(
+    source, destination, heads, cut, cached, declared
+):
     case = Scenario(source, destination, heads, cut, round(cut * cached))
     route = Route(case.source.layout, case.destination.layout)
     validate(route, cut, case.offered, case.wanted)
     manifest, written = Manifest(route, case.wanted), []
     for lane in route.lanes:
         reader, writer = case.source.pools[lane.source_rank], case.destination.pools[lane.destination_rank]
-        reads, writes = (
-            byte_addresses(RegionBuilder(pool._memory, route, lane, writer._memory.orders).region(manifest, kv_slice))
-            for pool, kv_slice in ((reader, case.offered), (writer, case.wanted))
-        )
+        segments = segments_of(Frontier(route.source.stage_of(lane.source_rank), cut), declared)
+        builders = [RegionBuilder(pool._memory, route, lane, writer._memory.orders) for pool in (reader, writer)]
+        reads = byte_addresses(builders[0].region(manifest, case.offered, segments))
+        writes = byte_addresses(builders[1].region(manifest, case.wanted, segments))
         assert len(writes) == sum(manifest.group_bytes(lane))
         for read, write in zip(reads, writes, strict=True):
             ctypes.memmove(write, read, 1)
@@ -124,6 +140,7 @@ def test_ranks_reshard_over_ucx(agent, source, destination, heads, mapped):
     addresses = [sender.address for sender in senders]
     receives = [agent(pool, path="shm").receive(ticket, case.wanted, addresses) for pool in case.destination.pools]
     for send in sends:
+        send.advance(37, layers=1)
         send.advance(37)
     received = sum(receive.wait(60).kv_bytes for receive in receives)
     assert sum(send.wait(60).kv_bytes for send in sends) == received

@@ -81,7 +81,7 @@ def test_bytes_and_checksum_do_not_depend_on_how_each_side_is_cut(ends, size, me
 
     destination.receive(pieces(received, writes), framing, b"a note" * 1000)
     stream, note = source.events.next("opened")
-    source.send(stream, pieces(sent, reads), framing, ready=size)
+    source.send(stream, pieces(sent, reads), framing)
     expected = stream, size, mixed_sum(gather(sent, reads))
     assert source.events.next("read") == expected
     source.end(stream, b"seal")
@@ -99,7 +99,7 @@ def test_no_byte_lands_after_a_cancelled_stream_has_finished(ends, rounds):
     for _ in range(rounds):
         stream = destination.receive(pieces(received, [(0, size)]), framing, b"")
         source.events.next("opened")
-        source.send(stream, pieces(sent, [(0, size)]), framing, ready=size)
+        source.send(stream, pieces(sent, [(0, size)]), framing)
         trigger = rng.integers(0, size // 8)
         while not received[trigger]:
             os.sched_yield()
@@ -122,7 +122,7 @@ def test_bytes_move_while_python_holds_the_gil(ends):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)  # this thread now keeps the GIL until it blocks, which it does not
     try:
-        source.send(stream, pieces(sent, [(0, size)]), framing, ready=size)
+        source.send(stream, pieces(sent, [(0, size)]), framing)
         sleep_with_gil = ctypes.PyDLL(None).usleep
         assert any(sleep_with_gil(1000) or received[-1] for _ in range(60_000))
     finally:

@@ -53,6 +53,7 @@ def test_verify_passes_every_architecture(random_model, tmp_path, architecture, 
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.soak
 def test_verify_exits_1_for_one_bit_that_no_token_would_show(config, tmp_path):
     """The bit is flipped in the decode worker's pool just after the commit."""
     sabotage = """

@@ -410,6 +410,8 @@ class StoreConfig(Section):
 class DebugConfig(Section):
     audit: bool = False
     """Fill unowned blocks with NaN, so that a stale read shows, and let `disagg verify` read caches and logits."""
+    layer_wise: bool = True
+    """Whether the built-in engine sends each layer as it ends. If not, it sends whole chunks, for comparison."""
 
 
 class Config(Section):

@@ -161,11 +161,16 @@ class Layout:
     def group(self, name: str) -> Group:
         return next(group for group in self.groups if group.name == name)
 
-    def layers_of(self, group: Group, rank: int) -> tuple[int, ...]:
-        """The layers of `group` that lie in a rank's pipeline stage."""
+    def stage_of(self, rank: int) -> range:
+        """The layers of a rank's pipeline stage, whether or not they cache anything."""
         stage = rank // self.tensor_parallel
         first = sum(self.stages[:stage])
-        return tuple(layer for layer in group.layers if first <= layer < first + self.stages[stage])
+        return range(first, first + self.stages[stage])
+
+    def layers_of(self, group: Group, rank: int) -> tuple[int, ...]:
+        """The layers of `group` that lie in a rank's pipeline stage."""
+        stage = self.stage_of(rank)
+        return tuple(layer for layer in group.layers if layer in stage)
 
     def heads_of(self, tensor: TensorSpec, rank: int) -> range:
         """The heads that a rank holds. With more ranks than heads, neighbouring ranks hold the same one."""

@@ -81,10 +81,7 @@ class Slice:
         Blocks past the cut (reserved for drafts, say), behind a sliding window or within `skip` are left out, so
         those entries may hold anything.
         """
-        if not 1 <= cut <= len(tokens):
-            raise ContractError(Violation.BAD_RANGE, "cut", cut, f"from 1 to {len(tokens)}, the number of tokens")
-        if not 0 <= skip <= cut:
-            raise ContractError(Violation.BAD_RANGE, "skip", skip, f"from 0 to {cut}, the cut")
+        check_cut(tokens, cut, skip)
         names = {group.name for group in layout.groups}
         if set(tables) != names:
             raise ConfigError(f"there are tables for {sorted(tables)}, but the layout's groups are {sorted(names)}")
@@ -102,6 +99,13 @@ class Slice:
         if group.is_state:
             return range(self.cut)
         return range(self.span(group).start, self.cut)
+
+
+def check_cut(tokens: Sequence[int], cut: int, skip: int) -> None:
+    if not 1 <= cut <= len(tokens):
+        raise ContractError(Violation.BAD_RANGE, "cut", cut, f"from 1 to {len(tokens)}, the number of tokens")
+    if not 0 <= skip <= cut:
+        raise ContractError(Violation.BAD_RANGE, "skip", skip, f"from 0 to {cut}, the cut")
 
 
 def _trim(group: Group, table: Sequence[int], cut: int, skip: int) -> Ints:

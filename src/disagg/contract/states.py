@@ -22,9 +22,9 @@ class State(Enum):
 
 
 class Event(Enum):
-    MATCH = auto()  # the source has named its blocks, and every destination rank has asked
+    MATCH = auto()  # the source has made its offer, and every destination rank has asked
     APPROVE = auto()
-    READ = auto()
+    READ = auto()  # every byte, of a slice that has been validated whole
     SEAL = auto()  # the pin still holds
     POST = auto()
     LAND = auto()

@@ -1,8 +1,8 @@
 """Every gRPC server and channel is made here, so that all have the same TLS, token, version check and limits."""
 
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -51,7 +51,8 @@ class Network:
         return grpc.aio.insecure_channel(target, self._channel_options, interceptors=senders)
 
     def server(self, threads: Executor) -> grpc.Server:
-        return grpc.server(threads, options=self._options, interceptors=[interceptors.ServerInterceptor(self._token)])
+        pool = cast(ThreadPoolExecutor, threads)  # of which gRPC calls only `submit`
+        return grpc.server(pool, options=self._options, interceptors=[interceptors.ServerInterceptor(self._token)])
 
     def async_server(self) -> grpc.aio.Server:
         return grpc.aio.server(options=self._options, interceptors=[interceptors.AsyncServerInterceptor(self._token)])

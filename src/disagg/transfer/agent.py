@@ -11,6 +11,7 @@ from typing import Self
 
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.config.values import split_address
+from disagg.contract.late_blocks import LateSlice
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import ConfigError, HandoffCancelledError, PeerLostError, ResourceExhaustedError, SettingError
 from disagg.net import rpc, wire
@@ -130,14 +131,19 @@ class Agent:
         self._check_call(ticket)
         return self._handoffs.expect(ticket)
 
-    def send(self, ticket: Ticket, kv_slice: Slice, *, computed: int | None = None, pin: Pin | None = None) -> Send:
+    def send(
+        self, ticket: Ticket, kv_slice: Slice | LateSlice, *, computed: int | None = None, pin: Pin | None = None
+    ) -> Send:
         """Offer `kv_slice` to the destination that presents `ticket`, now or within `queue_timeout`.
 
-        To send while prefill goes on, give the tokens `computed` so far and call `advance` after each chunk.
+        To send while prefill goes on, give the tokens `computed` so far and call `advance` after each chunk or
+        layer. A `LateSlice` begins with none computed, and gets its blocks from `advance`.
         What has been computed must stay unchanged until the send is done. Without a `pin`, the caller vouches for that.
         """
         self._check_call(ticket)
-        return self._handoffs.send(ticket, kv_slice, ticket.cut if computed is None else computed, pin)
+        if computed is None:
+            computed = 0 if isinstance(kv_slice, LateSlice) else ticket.cut
+        return self._handoffs.send(ticket, kv_slice, computed, pin)
 
     def receive(self, ticket: Ticket, kv_slice: Slice, source: str | Sequence[str]) -> Receive:
         """Fill the blocks of `kv_slice` from the agent at `source`, or from each of its ranks' agents, in order."""

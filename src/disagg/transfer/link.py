@@ -1,13 +1,14 @@
 """A channel between one source rank and one destination rank, with what their greeting settled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
+from disagg.contract.segments import Segment
 from disagg.contract.slices import Slice
 from disagg.errors import ContractError, PeerLostError, Violation
 from disagg.net import wire
@@ -21,8 +22,7 @@ from disagg.v1 import transfer_pb2 as pb
 _NO_MEMORY = Region(np.empty((0, 4), np.uint64), np.empty((0, 4), np.uint64))
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(NamedTuple):
     link: "Link"
     id: int
 
@@ -32,6 +32,9 @@ class StreamOwner:
 
     def on_read(self, stream: Stream, size: int, checksum: int) -> None:
         raise PeerLostError("a stream was read that is not being sent")
+
+    def on_announced(self, stream: Stream, segments: list[Segment]) -> None:
+        raise PeerLostError("segments were announced on a stream that is not being received")
 
     def on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         raise NotImplementedError
@@ -68,6 +71,7 @@ class Link(Listener):
         self.route = Route(wire.decode_layout(source.layout), wire.decode_layout(destination.layout))
         self.lane = self.route.lane(source.rank, destination.rank)
         self.reader_ranks = {lane.destination_rank for lane in self.route.lanes if lane.source_rank == source.rank}
+        self.source_layers = self.route.source.stage_of(source.rank)
         self.framing = _framing(source, destination)
         self.path = ""  # until the peer has answered over UCX
         self.answered: Future[None] = Future()  # for the thread that dials
@@ -102,12 +106,12 @@ class Link(Listener):
             raise ContractError(Violation.GEOMETRY_MISMATCH, "the number of sources", sources, self.route.source.ranks)
         return self._writer_ranks
 
-    def receive(
-        self, owner: StreamOwner, manifest: Manifest, kv_slice: Slice, note: pb.Open, cuda_event: CudaEvent | None
-    ) -> Stream:
+    def region(self, manifest: Manifest, kv_slice: Slice, segments: Sequence[Segment]) -> Region:
+        return self._regions.region(manifest, kv_slice, segments)
+
+    def receive(self, owner: StreamOwner, region: Region, note: pb.Open, cuda_event: CudaEvent | None) -> Stream:
         if self.error:
             raise PeerLostError(str(self.error))
-        region = self._regions.region(manifest, kv_slice)
         stream = self.channel.receive(region, self.framing, note.SerializeToString(), cuda_event)
         self._owners[stream] = owner
         return Stream(self, stream)
@@ -116,10 +120,16 @@ class Link(Listener):
         """Tell the source something of a handoff that is not being asked for."""
         self.channel.receive(_NO_MEMORY, self.framing, note.SerializeToString())
 
-    def send(
-        self, stream: Stream, manifest: Manifest, kv_slice: Slice, ready: int, cuda_event: CudaEvent | None
-    ) -> None:
-        self.channel.send(stream.id, self._regions.region(manifest, kv_slice), self.framing, ready, cuda_event)
+    def send(self, stream: Stream, region: Region, cuda_event: CudaEvent | None) -> None:
+        self.channel.send(stream.id, region, self.framing, cuda_event)
+
+    def announce(self, stream: Stream, segments: Sequence[Segment]) -> None:
+        note = pb.Announcement()
+        for layers, tokens in segments:
+            note.segments.add(
+                first_layer=layers.start, end_layer=layers.stop, first_token=tokens.start, end_token=tokens.stop
+            )
+        self.channel.tell(stream.id, note.SerializeToString())
 
     def end(self, stream: Stream, note: pb.End) -> None:
         self.channel.end(stream.id, note.SerializeToString())
@@ -135,6 +145,14 @@ class Link(Listener):
         owner = self._accept(Stream(self, stream), note)
         if owner:
             self._owners[stream] = owner
+
+    def on_told(self, stream: int, note: bytes) -> None:
+        segments = []
+        for each in wire.parse_note(pb.Announcement, note).segments:
+            segments.append(Segment(range(each.first_layer, each.end_layer), range(each.first_token, each.end_token)))
+        owner = self._owners.get(stream)
+        if owner:
+            owner.on_announced(Stream(self, stream), segments)
 
     def on_read(self, stream: int, size: int, checksum: int) -> None:
         self._owners[stream].on_read(Stream(self, stream), size, checksum)

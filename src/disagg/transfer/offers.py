@@ -49,9 +49,14 @@ class Offers:
                 waiting.renew(self._runtime.clock())
             stream.link.end(stream, pb.End())
             return None
-        send = self._find(ticket)
-        if send and send.accept(stream, request):
-            return send
+        if request.announcement:
+            sending = self.live.get(key_of(ticket))
+            if sending and sending.accept_announced(stream, request.announcement):
+                return sending
+        else:
+            send = self._find(ticket)
+            if send and send.accept(stream, request):
+                return send
         self.stale += 1
         stream.link.end(stream, pb.End(failure=wire.encode_failure(self._refusal(ticket))))
         return None

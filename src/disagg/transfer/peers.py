@@ -20,7 +20,7 @@ from disagg.transfer.result import detached
 from disagg.transfer.runtime import Runtime
 from disagg.transport.channel import Channel
 from disagg.transport.fabric import Fabric
-from disagg.transport.segments import Mapping, Segment
+from disagg.transport.segments import Mapping, MemorySegment
 from disagg.v1 import transfer_pb2 as pb
 from disagg.v1 import transfer_pb2_grpc as service
 
@@ -95,7 +95,7 @@ class Peers(service.TransferServicer):
             channel, hello = self._greeting(request.link)
             with _closed_on_error(channel):
                 if self._config.map_pools and not hello.staged:
-                    hello.segments.extend(pb.Segment(**vars(segment)) for segment in self._memory.segments)
+                    hello.segments.extend(pb.MemorySegment(**vars(segment)) for segment in self._memory.segments)
                 self._add(channel, (hello, request), self.accept)
         except ResourceExhaustedError as error:
             log.warning("a destination was refused: %s", error)
@@ -209,6 +209,8 @@ def _closed_on_error(channel: Channel) -> Iterator[None]:
 
 def _map_pool(address: str, channel: Channel, source: pb.Hello) -> None:
     try:
-        channel.pull_from(Mapping(Segment(s.pid, s.descriptor, s.name, s.address, s.size) for s in source.segments))
+        channel.pull_from(
+            Mapping(MemorySegment(s.pid, s.descriptor, s.name, s.address, s.size) for s in source.segments)
+        )
     except OSError as error:
         log.warning("the pool at %s cannot be mapped, so its bytes will be copied twice: %s", address, error)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from disagg.contract.late_blocks import LateSlice
 from disagg.contract.slices import Slice, Ticket
 from disagg.errors import HandoffError
 from disagg.transfer.claims import ClaimedBlocks
@@ -15,7 +16,7 @@ from disagg.transfer.receive_state import Dial, ReceiveState
 from disagg.transfer.result import HandoffResult
 from disagg.transfer.runtime import Runtime
 from disagg.transfer.send import Send
-from disagg.transfer.send_state import Chunk, Offer, Pin, SendState
+from disagg.transfer.send_state import Chunk, OfferedSlice, Pin, SendState
 from disagg.v1.transfer_pb2 import Open
 
 
@@ -41,9 +42,9 @@ class RankLoop:
             send.add_done_callback(lambda _: self._expected.pop(key, None))
         return send
 
-    def send(self, ticket: Ticket, kv_slice: Slice, computed: int, pin: Pin | None) -> Send:
+    def send(self, ticket: Ticket, kv_slice: Slice | LateSlice, computed: int, pin: Pin | None) -> Send:
         chunk = Chunk(computed, self._runtime.clock(), self._runtime.record_event())
-        offer = Offer(ticket, kv_slice, pin, chunk)
+        offer = OfferedSlice(ticket, kv_slice, pin, chunk, self._memory.layout, self._memory.rank)
         expected = self._expected.pop(key_of(ticket), None)
         if expected:
             send, result = expected

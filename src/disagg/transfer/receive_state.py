@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from disagg.contract.manifest import Manifest
+from disagg.contract.segments import Segment
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import Event
 from disagg.contract.validation import Side, check_sides
@@ -45,6 +46,9 @@ class ReceiveState(HandoffState):
         self.apply(ReceiveState._claim, memory, claims)
         self._when_linked([dial(sources[0])], dial_writers)
 
+    def on_announced(self, stream: Stream, segments: list[Segment]) -> None:
+        self.apply(ReceiveState._post_announced, stream, segments)
+
     def on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         self.streams.remove(stream)
         self.apply(ReceiveState._land, stream, size, checksum, note)
@@ -82,15 +86,18 @@ class ReceiveState(HandoffState):
         manifest = Manifest(first.route, self.kv_slice)
         self._move(Event.POST)
         for link in links:
-            lane = IncomingLane(link, manifest, self.kv_slice, self._cuda_event)
+            lane = IncomingLane(link, self.ticket, manifest, self.kv_slice, self._cuda_event)
             self._lanes[link.peer_rank] = lane
-            self.streams.append(lane.post(self, self.ticket))
+            self.streams.append(lane.post(self))
+
+    def _post_announced(self, stream: Stream, segments: list[Segment]) -> None:
+        self.streams.append(self._lanes[stream.link.peer_rank].post_announced(self, segments))
 
     def _land(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         end = wire.parse_note(pb.End, note)
         if end.HasField("failure"):
             raise wire.decode_failure(end.failure)
-        self._lanes[stream.link.peer_rank].land(size, checksum, end)
+        self._lanes[stream.link.peer_rank].land(stream, size, checksum, end)
         if not self.streams:
             self._commit()
 
@@ -98,7 +105,7 @@ class ReceiveState(HandoffState):
         self._move(Event.LAND)
         lanes = self._lanes.values()
         for lane in lanes:
-            lane.check(self.ticket)
+            lane.check()
         waited = max(lane.seal.waited for lane in lanes)
         elapsed = self._runtime.clock() - self._started_at - waited
         receipt = receipt_of(lanes, waited, elapsed)

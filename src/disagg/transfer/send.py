@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from disagg.contract.late_blocks import Tables
 from disagg.contract.slices import Ticket
 from disagg.transfer.handoff import Handoff
 from disagg.transfer.handoff_state import as_handoff_error
@@ -25,15 +26,24 @@ class Send(Handoff):
         self._runtime = runtime
         self.requested: Future[int | None] = _RequestFuture(runtime)
 
-    def advance(self, computed: int, *, last: bool = False) -> None:
+    def advance(
+        self, computed: int, *, layers: int | None = None, tables: Tables | None = None, last: bool = False
+    ) -> None:
         """Let the first `computed` tokens travel. At the cut, recurrent state travels too, and must be the state there.
+
+        With `layers`, they are ready only in that many of this rank's first layers, and earlier chunks in all. Call it
+        again for the same chunk with more, until all are ready.
+
+        For a `LateSlice`, the first call for each chunk gives the block `tables` so far, as `Slice.of` takes them.
 
         Pass `last` with the final chunk, so that stopping short of the cut fails the handoff rather than stalling it.
         """
         if self.done():
             return
         try:
-            chunk = Chunk(computed, self._runtime.clock(), self._runtime.record_event(), last)
+            if tables is not None:
+                tables = {group: list(table) for group, table in tables.items()}
+            chunk = Chunk(computed, self._runtime.clock(), self._runtime.record_event(), last, layers, tables)
         except Exception as error:
             self._enqueue(SendState.fail, as_handoff_error(self.ticket, error))
         else:

@@ -6,8 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from disagg.contract.manifest import ChunkProgress, Manifest
+from disagg.contract.late_blocks import LateSlice, NamedBlocks, Tables
+from disagg.contract.layout import Layout
+from disagg.contract.manifest import Manifest
 from disagg.contract.route import Route
+from disagg.contract.segments import Frontier
 from disagg.contract.slices import Slice, Ticket
 from disagg.contract.states import Event, State
 from disagg.contract.validation import validate
@@ -15,9 +18,9 @@ from disagg.errors import ContractError, HandoffCancelledError, HandoffError, Ha
 from disagg.net import wire
 from disagg.transfer.control import Control
 from disagg.transfer.handoff_state import HandoffState
-from disagg.transfer.lanes import OutgoingLane, receipt_of
+from disagg.transfer.lanes import Declared, OutgoingLane, receipt_of
 from disagg.transfer.link import Stream
-from disagg.transfer.result import HandoffResult, Receipt
+from disagg.transfer.result import HandoffResult, Receipt, detached
 from disagg.transfer.runtime import Runtime
 from disagg.transport.channel import CudaEvent
 from disagg.v1 import transfer_pb2 as pb
@@ -39,16 +42,20 @@ class Chunk:
     time: float
     cuda_event: CudaEvent | None
     last: bool = False
+    layers: int | None = None
+    tables: Tables | None = None
 
 
 @dataclass(frozen=True)
-class Offer:
+class OfferedSlice:
     """A call of `Agent.send`."""
 
     ticket: Ticket
-    kv_slice: Slice
+    kv_slice: Slice | LateSlice
     pin: Pin | None
     chunk: Chunk
+    layout: Layout
+    rank: int
 
 
 class SendState(HandoffState):
@@ -56,8 +63,8 @@ class SendState(HandoffState):
 
     # These come with the engine's offer...
     _kv_slice: Slice
-    _progress: ChunkProgress
-    _latest_chunk: Chunk
+    _frontier: Frontier
+    _computed_at: float  # the time of the latest chunk
     # ...and these when every destination rank has asked too.
     _route: Route
     _wanted: Slice
@@ -75,6 +82,9 @@ class SendState(HandoffState):
         self._asked_at = self.waiting_since
         self._is_offered = False
         self._pin: Pin | None = None
+        self._late_blocks: NamedBlocks | None = None
+        self._declarations: list[Declared] = []
+        self._is_validated = False  # the whole slice, by `control` too
 
     def take_up(self, result: HandoffResult, requested: Future[int | None], time: float) -> bool:
         """Report to an engine's `Send` from now on, unless that comes too late or another has."""
@@ -90,13 +100,17 @@ class SendState(HandoffState):
             requested.set_result(self._cached_tokens)
         return True
 
-    def offer(self, offer: Offer) -> None:
+    def offer(self, offer: OfferedSlice) -> None:
         self.ticket = offer.ticket
         self.waiting_since = max(self.waiting_since, offer.chunk.time)
-        self._kv_slice = offer.kv_slice
+        if isinstance(offer.kv_slice, LateSlice):
+            self._late_blocks = NamedBlocks(offer.layout, offer.kv_slice)
+            self._kv_slice = self._late_blocks.kv_slice
+        else:
+            self._kv_slice = offer.kv_slice
         self._pin = offer.pin
-        self._progress = ChunkProgress(offer.ticket.cut)
-        self._latest_chunk = offer.chunk
+        self._frontier = Frontier(offer.layout.stage_of(offer.rank), offer.ticket.cut)
+        self._computed_at = offer.chunk.time
         self._is_offered = True
         if offer.chunk.computed:
             self.advance(offer.chunk)
@@ -105,11 +119,20 @@ class SendState(HandoffState):
     def advance(self, chunk: Chunk) -> None:
         if not self._is_offered:
             raise ContractError(Violation.CHUNK_ORDER, "the chunk", "ahead of `send`", "after it")
-        self._progress.advance(chunk.computed, last=chunk.last)
-        self._latest_chunk = chunk
+        before = self._frontier
+        self._frontier = before.advanced(chunk.computed, chunk.layers, last=chunk.last)
+        if before.is_complete:  # the model's last layers cache nothing
+            return
+        if self._late_blocks is not None:
+            self._late_blocks.name(chunk.computed, chunk.tables)
+        elif chunk.tables is not None:
+            raise ContractError(Violation.CHUNK_ORDER, "the chunk", "given tables", "without, unless the slice is late")
+        self._computed_at = chunk.time
+        self._declarations.append(Declared(self._frontier, chunk.cuda_event))
         if self.state is State.SENDING:
+            if chunk.computed > before.computed:
+                self._validate_if_named()
             self._release()
-            self._verify_if_read()
 
     def renew(self, time: float) -> None:
         self.waiting_since = max(self.waiting_since, time)
@@ -131,12 +154,20 @@ class SendState(HandoffState):
         self.apply(SendState._hear_request, request)
         return True
 
+    def accept_announced(self, stream: Stream, number: int) -> bool:
+        """Take the stream that a destination rank has opened for an announcement, unless none is due."""
+        lane = self.lanes.get(stream.link.peer_rank)
+        if self.state is not State.SENDING or lane is None or not lane.accept(stream, number):
+            return False
+        self.streams.append(stream)
+        return True
+
     def on_read(self, stream: Stream, size: int, checksum: int) -> None:
         self.apply(SendState._note_read, stream, size, checksum)
 
     def on_finished(self, stream: Stream, size: int, checksum: int, note: bytes) -> None:
         self.streams.remove(stream)
-        if self.is_live:
+        if self.is_live and self.lanes[stream.link.peer_rank].needs(stream):
             self.fail(HandoffCancelledError(f"the destination cancelled handoff {self.ticket.handoff_id}"))
         self._abort_if_fenced()
 
@@ -160,17 +191,47 @@ class SendState(HandoffState):
         self._move(Event.MATCH)
         self._route = first.link.route
         self._wanted = wire.decode_slice(first.request.slice)
-        if self._control is None:
-            self._approve()
+        if self._late_blocks is None:
+            self._validate(then=SendState._approve)
             return
-        source = self._route.source, self._kv_slice
+        try:
+            validate(self._route, self.ticket.cut, self._late_blocks.outline, self._wanted)
+        except ContractError as error:
+            self._refuse_late(self._late_blocks.outline, error)
+        else:
+            self._approve()
+            self._validate_if_named()
+
+    def _refuse_late(self, outline: Slice, error: ContractError) -> None:
+        """`control` is asked all the same, since a coordinator counts the refusals."""
+        if self._control is None:
+            raise error
+        refusal = detached(error)
+        self._ask_control(self._control, outline, then=lambda state: state.fail(refusal))
+
+    def _validate_if_named(self) -> None:
+        """A late slice is validated whole while its last chunk is computed and sent."""
+        if self._late_blocks is not None and self._frontier.computed == self.ticket.cut:
+            self._validate(then=SendState._verify_if_read)
+
+    def _validate(self, then: Callable[["SendState"], None]) -> None:
+        def check(self: SendState) -> None:
+            """Whatever `control` has said, since the ids become addresses."""
+            validate(self._route, self.ticket.cut, self._kv_slice, self._wanted)
+            self._is_validated = True
+            then(self)
+
+        if self._control is None:
+            check(self)
+        else:
+            self._ask_control(self._control, self._kv_slice, then=check)
+
+    def _ask_control(self, control: Control, kv_slice: Slice, then: Callable[["SendState"], None]) -> None:
+        source = self._route.source, kv_slice
         destination = self._route.destination, self._wanted
-        ask = functools.partial(self._control.validate, self.ticket, source, destination)
-        self._call_aside(ask, SendState._approve)
+        self._call_aside(functools.partial(control.validate, self.ticket, source, destination), then)
 
     def _approve(self) -> None:
-        """It checks all for itself, whatever `control` has said, since the ids are about to become addresses."""
-        validate(self._route, self.ticket.cut, self._kv_slice, self._wanted)
         manifest = Manifest(self._route, self._wanted)
         first = next(iter(self.lanes.values()))
         for lane in self.lanes.values():
@@ -180,14 +241,16 @@ class SendState(HandoffState):
 
     def _release(self) -> None:
         for lane in self.lanes.values():
-            lane.release(self._progress, self._kv_slice, self._latest_chunk.cuda_event)
+            lane.release(self._declarations, self._kv_slice)
 
     def _note_read(self, stream: Stream, size: int, checksum: int) -> None:
-        self.lanes[stream.link.peer_rank].note_read(size, checksum)
+        lane = self.lanes[stream.link.peer_rank]
+        lane.note_read(stream, size, checksum)
+        lane.release(self._declarations, self._kv_slice)
         self._verify_if_read()
 
     def _verify_if_read(self) -> None:
-        if not self._progress.complete or not all(lane.is_read for lane in self.lanes.values()):
+        if not self._is_validated or not all(lane.is_read for lane in self.lanes.values()):
             return
         self._move(Event.READ)
         if self._pin is None:
@@ -196,7 +259,7 @@ class SendState(HandoffState):
             self._call_aside(self._pin.verify, SendState._seal)
 
     def _seal(self) -> None:
-        waited = max(0.0, self._latest_chunk.time - self._asked_at)
+        waited = max(0.0, self._computed_at - self._asked_at)
         self._decide_success()
         for lane in self.lanes.values():
             lane.seal(self.ticket, self._kv_slice, waited)

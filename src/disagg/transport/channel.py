@@ -86,6 +86,9 @@ class Listener:
     def on_opened(self, stream: int, note: bytes) -> None:
         """The peer has posted receives. Answer with `send` or `end`."""
 
+    def on_told(self, stream: int, note: bytes) -> None:
+        """The stream's sender has called `tell`."""
+
     def on_progress(self, stream: int, allowed: int, moved: int) -> None:
         """Staged streams only: the messages within `allowed` bytes may be posted, and `moved` bytes are through."""
 
@@ -171,14 +174,12 @@ class Channel:
         """Stop receiving. Messages already sent still land, until the stream has finished."""
         self._submit(self._loop.COMMAND_CANCEL, stream, 0)
 
-    def send(
-        self, stream: int, region: Region, framing: Framing, ready: int, cuda_event: CudaEvent | None = None
-    ) -> None:
-        """Start to send `region`, of which the first `ready` bytes may be read."""
-        self._submit(self._loop.COMMAND_SEND, stream, ready, b"", self._shape(region, framing, _NO_SEGMENTS))
+    def send(self, stream: int, region: Region, framing: Framing, cuda_event: CudaEvent | None = None) -> None:
+        self._submit(self._loop.COMMAND_SEND, stream, 0, b"", self._shape(region, framing, _NO_SEGMENTS))
 
-    def advance(self, stream: int, ready: int, cuda_event: CudaEvent | None = None) -> None:
-        self._submit(self._loop.COMMAND_ADVANCE, stream, ready)
+    def tell(self, stream: int, note: bytes) -> None:
+        """Give the receiver of a stream a note, without ending it."""
+        self._submit(self._loop.COMMAND_TELL, stream, 0, note)
 
     def post(self, stream: int, address: int) -> None:
         """Send or receive a staged stream's next message, at `address`."""
@@ -237,6 +238,8 @@ class Channel:
             case self._loop.EVENT_OPENED:
                 self.mapped = bool(value)
                 listener.on_opened(stream, note)
+            case self._loop.EVENT_TOLD:
+                listener.on_told(stream, note)
             case self._loop.EVENT_PROGRESS:
                 listener.on_progress(stream, value, checksum)
             case self._loop.EVENT_READ:

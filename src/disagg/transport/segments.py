@@ -32,7 +32,7 @@ Bytes = ctypes.Array[ctypes.c_char]
 
 
 @dataclass(frozen=True)
-class Segment:
+class MemorySegment:
     pid: int
     descriptor: int
     name: str  # random, so that it tells this segment from whatever has the same numbers on another machine
@@ -40,7 +40,7 @@ class Segment:
     size: int
 
 
-_live: dict[str, Segment] = {}
+_live: dict[str, MemorySegment] = {}
 
 
 def create(size: int) -> Bytes:
@@ -60,12 +60,12 @@ def create(size: int) -> Bytes:
     view[::_HUGE_PAGE] = 0  # a range with no page at all is not collapsed
     _libc.madvise(memory, size, _MADV_COLLAPSE)
     view[:: mmap.PAGESIZE] = 0
-    _live[name] = Segment(os.getpid(), descriptor, name, ctypes.addressof(memory), size)
+    _live[name] = MemorySegment(os.getpid(), descriptor, name, ctypes.addressof(memory), size)
     weakref.finalize(memory, lambda: os.close(_live.pop(name).descriptor))
     return memory
 
 
-def holding(addresses: Iterable[int]) -> list[Segment]:
+def holding(addresses: Iterable[int]) -> list[MemorySegment]:
     """This process's segments that hold `addresses`, or none unless they hold them all."""
     live = list(_live.values())
     found = [next((s for s in live if 0 <= address - s.address < s.size), None) for address in addresses]
@@ -75,13 +75,13 @@ def holding(addresses: Iterable[int]) -> list[Segment]:
 class Mapping:
     """A peer's segments, mapped for as long as this lives. Raises OSError if one cannot be."""
 
-    def __init__(self, segments: Iterable[Segment]) -> None:
+    def __init__(self, segments: Iterable[MemorySegment]) -> None:
         self._memory = {segment: _map_peers(segment) for segment in segments}
         rows = [(segment.address, ctypes.addressof(memory), segment.size) for segment, memory in self._memory.items()]
         self.table: NDArray[np.uint64] = np.array(rows, np.uint64)  # rows of (theirs, ours, size)
 
 
-def _map_peers(segment: Segment) -> Bytes:
+def _map_peers(segment: MemorySegment) -> Bytes:
     # The peer chose the path. O_PATH names the file without opening it, so that nothing but a segment is ever opened.
     handle = os.open(f"/proc/{segment.pid}/fd/{segment.descriptor}", os.O_PATH)
     try:

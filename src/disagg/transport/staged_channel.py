@@ -1,14 +1,11 @@
 """A channel whose streams go through the staging ring. transport/staging.py has the theory."""
 
 import functools
-from collections import deque
 from collections.abc import Callable
 
 from disagg.transport.channel import Channel, Context, CudaEvent, Framing, Listener, Region, Staging
 from disagg.transport.event_loop import EventLoop
 from disagg.transport.staging import Job, Stager
-
-_EVERY_BYTE = 2**63
 
 
 class StagedChannel(Channel):
@@ -23,30 +20,19 @@ class StagedChannel(Channel):
 
     def receive(self, region: Region, framing: Framing, note: bytes, cuda_event: CudaEvent | None = None) -> int:
         stream = next(self._stream_ids)
-        self._begin(stream, False, region, framing, (_EVERY_BYTE, cuda_event))
+        self._begin(stream, False, region, framing, cuda_event)
         self._open(stream, region, framing, note)
         return stream
 
-    def send(
-        self, stream: int, region: Region, framing: Framing, ready: int, cuda_event: CudaEvent | None = None
-    ) -> None:
-        self._begin(stream, True, region, framing, (ready, cuda_event))
-        super().send(stream, region, framing, ready)
-
-    def advance(self, stream: int, ready: int, cuda_event: CudaEvent | None = None) -> None:
-        def note_event() -> None:
-            job = self._stager.jobs.get((self, stream))
-            if job:
-                job.cuda_events.append((ready, cuda_event))
-
-        self._stager.between_rounds(note_event)
-        super().advance(stream, ready)
+    def send(self, stream: int, region: Region, framing: Framing, cuda_event: CudaEvent | None = None) -> None:
+        self._begin(stream, True, region, framing, cuda_event)
+        super().send(stream, region, framing)
 
     def _begin(
-        self, stream: int, sending: bool, region: Region, framing: Framing, cuda_event: tuple[int, CudaEvent | None]
+        self, stream: int, sending: bool, region: Region, framing: Framing, cuda_event: CudaEvent | None
     ) -> None:
         if not self.is_closed:  # or the job would come after the fence that drops them all
-            job = Job(self, stream, self._stager.rings[sending], sending, region, framing, deque([cuda_event]))
+            job = Job(self, stream, self._stager.rings[sending], sending, region, framing, cuda_event)
             self._stager.between_rounds(lambda: self._stager.jobs.setdefault((self, stream), job))
 
 
@@ -64,6 +50,9 @@ class _Relay(Listener):
 
     def on_opened(self, stream: int, note: bytes) -> None:
         self._later(self._tell, self._listener.on_opened, stream, note)
+
+    def on_told(self, stream: int, note: bytes) -> None:
+        self._later(self._tell, self._listener.on_told, stream, note)
 
     def on_progress(self, stream: int, allowed: int, moved: int) -> None:
         self._later(self._progress, stream, allowed, moved)

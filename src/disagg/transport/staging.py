@@ -68,8 +68,7 @@ class Job:
     sending: bool
     region: Region
     framing: Framing
-    cuda_events: deque[tuple[int, CudaEvent | None]]  # the engine's work that the bytes up to each count wait for
-    safe: int = 0  # as far as that work is known to be done
+    cuda_event: CudaEvent | None  # the engine's work that it waits for, until that is done
     allowed: int = 0
     posted: int = 0
     moved: int = 0
@@ -111,7 +110,7 @@ class Stager:
                 afterwards += ((job, action) for action in (*self._retire(job), *self._post(job)))
             except Exception:
                 self._break(job)
-            waiting |= bool(job.cuda_events)
+            waiting |= job.cuda_event is not None
         try:
             self.kernels.finish()
             for _, action in afterwards:
@@ -149,11 +148,12 @@ class Stager:
 
     def _post(self, job: Job) -> list[Callable[[], object]]:
         actions: list[Callable[[], object]] = []
-        while job.cuda_events and (job.cuda_events[0][1] is None or job.cuda_events[0][1].query()):
-            job.safe = job.cuda_events.popleft()[0]
+        if job.cuda_event is not None and not job.cuda_event.query():
+            return actions
+        job.cuda_event = None
         while len(job.held) < job.framing.in_flight and (start := job.posted) < job.locator.size:
             length = min(job.framing.message_size, job.locator.size - start)
-            if start + length > min(job.allowed, job.safe):
+            if start + length > job.allowed:
                 break
             address, buffer = job.locator.address_if_whole(start, length) if job.sending else None, None
             if address is None or address % 8:  # the checksum reads whole words

@@ -33,13 +33,13 @@ for _name in os.environ.keys() - _environment.keys():  # importing it sets UCX d
     del os.environ[_name]
 
 # The order of native/parcel.h.
-PING, OPEN, CREDIT, PULL, READY, COPIED, CANCEL, END, BYE = range(9)
-COMMAND_RECEIVE, COMMAND_SEND, COMMAND_ADVANCE, COMMAND_POST, COMMAND_END, COMMAND_CANCEL, COMMAND_CLOSE = range(9, 16)
-EVENT_CONNECTED, EVENT_OPENED, EVENT_PROGRESS, EVENT_READ, EVENT_FINISHED, EVENT_CLOSED = range(16, 22)
+PING, OPEN, CREDIT, PULL, READY, COPIED, CANCEL, END, TELL, BYE = range(10)
+COMMAND_RECEIVE, COMMAND_SEND, COMMAND_TELL, COMMAND_POST, COMMAND_END, COMMAND_CANCEL, COMMAND_CLOSE = range(10, 17)
+EVENT_CONNECTED, EVENT_OPENED, EVENT_TOLD, EVENT_PROGRESS, EVENT_READ, EVENT_FINISHED, EVENT_CLOSED = range(17, 24)
 _HEADER, _CONTROL_TAG, _SEQUENCE_BITS, _MAX_NOTE = struct.Struct("<4Q"), 2**63, 24, 64 << 20
 _SPIN_SECONDS, _CLOSE_SECONDS, _PROGRESS_BURST = 500e-6, 1.0, 32
 Event = tuple[int, int, int, int, int, bytes]
-Hub = queue.SimpleQueue[Event | None]  # None is a wake
+Hub = queue.SimpleQueue[Event | threading.Thread | None]  # a thread is one that is ending, and None is a wake
 
 
 @dataclass
@@ -134,6 +134,7 @@ class Handle:
             frames = [frame for _, frame in (*self._inbox, *self._outbox)]  # they must outlive the worker
             self._streams, self._inbox, self._outbox, self._endpoint, self.worker = {}, deque(), deque(), None, None
             frames.clear()
+            self._hub.put(threading.current_thread())
             self._emit(EVENT_CLOSED, 0, 0, 0, self._fault.encode())
 
     def _emit(self, kind: int, stream: int, value: int, checksum: int, note: bytes) -> None:
@@ -194,7 +195,9 @@ class Handle:
         elif kind == CREDIT and stream:
             stream.credit = value
         elif kind == READY and stream:
-            stream.ready = value
+            stream.ready = stream.size
+        elif kind == TELL and stream and stream.receiving:
+            self._emit(EVENT_TOLD, number, 0, 0, note)
         elif kind == CANCEL and stream:
             self._end(number, stream, b"")
         elif kind == END and stream and stream.receiving:
@@ -213,10 +216,13 @@ class Handle:
             self._frame(OPEN, number, 0, note)
         elif stream is None or stream.end is not None:
             pass
-        elif command in (COMMAND_SEND, COMMAND_ADVANCE):
-            (stream.size, stream.message_size), stream.ready = sizes or (stream.size, stream.message_size), value
+        elif command == COMMAND_SEND:
+            stream.size, stream.message_size = sizes
+            stream.ready = stream.size
             if stream.announced:
-                self._frame(READY, number, value)
+                self._frame(READY, number)
+        elif command == COMMAND_TELL:
+            self._frame(TELL, number, 0, note)
         elif command == COMMAND_POST and not stream.stopped:
             self._post(number, stream, value)
         elif command == COMMAND_END:
@@ -333,7 +339,10 @@ def next_events(hub: Hub, seconds: float) -> list[Event]:
     except queue.Empty:
         return []
     events += [hub.get() for _ in range(hub.qsize())]
-    return [event for event in events if event is not None]
+    for event in events:
+        if isinstance(event, threading.Thread):  # so that a closed agent leaves no thread in UCX, as a fork needs
+            event.join()
+    return [event for event in events if isinstance(event, tuple)]
 
 
 def wake(hub: Hub) -> None:

@@ -46,12 +46,12 @@ class Hello(_message.Message):
     orders: _containers.RepeatedCompositeFieldContainer[AxisOrder]
     staged: bool
     on_gpu: bool
-    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    segments: _containers.RepeatedCompositeFieldContainer[MemorySegment]
     pid: int
     pid_namespace: str
-    def __init__(self, link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., staged: bool = ..., on_gpu: bool = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ...) -> None: ...
+    def __init__(self, link: _Optional[int] = ..., ucx_address: _Optional[bytes] = ..., layout: _Optional[_Union[_contract_pb2.Layout, _Mapping]] = ..., rank: _Optional[int] = ..., checksum: bool = ..., stall_timeout: _Optional[float] = ..., message_size: _Optional[int] = ..., in_flight: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[AxisOrder, _Mapping]]] = ..., staged: bool = ..., on_gpu: bool = ..., segments: _Optional[_Iterable[_Union[MemorySegment, _Mapping]]] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ...) -> None: ...
 
-class Segment(_message.Message):
+class MemorySegment(_message.Message):
     __slots__ = ("pid", "descriptor", "name", "address", "size")
     PID_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
@@ -84,18 +84,38 @@ class HelloReply(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("ticket", "slice", "manifest", "failure", "renew")
+    __slots__ = ("ticket", "slice", "manifest", "failure", "renew", "announcement")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
+    ANNOUNCEMENT_FIELD_NUMBER: _ClassVar[int]
     ticket: _contract_pb2.Ticket
     slice: _contract_pb2.Slice
     manifest: bytes
     failure: _contract_pb2.Failure
     renew: bool
-    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., renew: bool = ...) -> None: ...
+    announcement: int
+    def __init__(self, ticket: _Optional[_Union[_contract_pb2.Ticket, _Mapping]] = ..., slice: _Optional[_Union[_contract_pb2.Slice, _Mapping]] = ..., manifest: _Optional[bytes] = ..., failure: _Optional[_Union[_contract_pb2.Failure, _Mapping]] = ..., renew: bool = ..., announcement: _Optional[int] = ...) -> None: ...
+
+class Announcement(_message.Message):
+    __slots__ = ("segments",)
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    def __init__(self, segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("first_layer", "end_layer", "first_token", "end_token")
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    END_LAYER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    first_layer: int
+    end_layer: int
+    first_token: int
+    end_token: int
+    def __init__(self, first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., first_token: _Optional[int] = ..., end_token: _Optional[int] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("ticket", "content", "seed_position", "manifest", "size", "checksum", "waited")

@@ -112,6 +112,7 @@ def test_a_worker_that_loses_a_rank_stops_and_its_requests_fall_back(together, k
     assert together.is_idle()
 
 
+@pytest.mark.soak
 def test_decode_ranks_with_sharded_heads_commit_as_one(random_model, monkeypatch):
     model = random_model("gemma3_text")
     quick = {"transfer": {"stall_timeout": "4s"}, "recovery": {"resume_timeout": "1s"}}

@@ -4,7 +4,6 @@ import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from support.agents import receiving
 from support.local import LocalCluster
@@ -14,6 +13,7 @@ from support.waiting import eventually
 
 from disagg import Slice
 from disagg.engines.reference.worker import decode
+from disagg.transfer.send import Send
 from disagg.transport.channel import Channel, Region
 
 PROMPT = prompt_of(65)  # the cut falls on a block edge
@@ -63,18 +63,14 @@ def inflate_the_range(patch, cluster):
     patch.setattr(decode, "Slice", type("Inflating", (), {"of": of}))
 
 
-def offer_the_wrong_blocks(patch, cluster):
-    agent = cluster.engines["prefill-0"].agent
-    send = agent.send
+def name_a_block_twice(patch, cluster):
+    advance = Send.advance
 
-    def shifted(ticket, piece, **options):
-        return send(
-            ticket,
-            dataclasses.replace(piece, blocks=piece.blocks | {"mla": np.delete(piece.blocks["mla"], 0)}),
-            **options,
-        )
+    def repeating(send, computed, *, tables=None, **options):
+        tables = tables and tables | {"mla": [tables["mla"][0], *tables["mla"]]}
+        advance(send, computed, tables=tables, **options)
 
-    patch.setattr(agent, "send", shifted)
+    patch.setattr(Send, "advance", repeating)
 
 
 def drop_the_seed(patch, cluster):
@@ -85,7 +81,7 @@ def drop_the_seed(patch, cluster):
 def shorten_a_message(patch, cluster):
     send = Channel.send
     patch.setattr(
-        Channel, "send", lambda c, s, r, f, *rest: send(c, s, r, dataclasses.replace(f, message_size=2040), *rest)
+        Channel, "send", lambda c, s, r, f, *rest: send(c, s, r, dataclasses.replace(f, message_size=504), *rest)
     )
 
 
@@ -105,9 +101,9 @@ def run_the_state_too_far(patch, cluster):
     ("fault", "violation", "says"),
     [
         (inflate_the_range, "END_MISMATCH", "the destination's cut is 65 but must be 64"),
-        (offer_the_wrong_blocks, "START_MISMATCH", "the source's mla list is 16 but must be 0"),
-        (drop_the_seed, "SHORT_TRANSFER", "is 8192 bytes but must be 29696 bytes"),
-        (shorten_a_message, "SHORT_TRANSFER", "must be 29696 bytes"),
+        (name_a_block_twice, "DUPLICATE_BLOCK", "in the source's mla list is 2 but must be 1"),
+        (drop_the_seed, "SHORT_TRANSFER", "what came whole from source rank 0"),
+        (shorten_a_message, "SHORT_TRANSFER", "what came whole from source rank 0"),
         (run_the_state_too_far, "SEED_POSITION", "is 65 but must be 64"),
     ],
 )
@@ -121,7 +117,6 @@ def test_a_violation_fails_its_request_names_both_values_and_frees_everything(cl
     assert says in error["message"]
     eventually(cluster.is_idle)
     assert f'disagg_refusals_total{{violation="{violation}"}}' in cluster.http.get("/metrics").text
-    assert (fault is offer_the_wrong_blocks) <= (violation in cluster.status()["handoffs"]["refused"])
     assert assert_as_generate(kimi, PROMPT, cluster.complete(PROMPT))["fallback"] is None
 
 

@@ -3,19 +3,20 @@
  * A receive that UCX has begun to fill cannot be recalled, so the ends agree on exactly which messages exist:
  *
  *     receiver: OPEN(n, note), CREDIT(n)   n receives are already posted, so data is never unexpected
- *     sender:   messages 0 .. n-1          as far as its ready watermark allows
+ *     sender:   TELL(note)                 any number of times
+ *     sender:   messages 0 .. n-1          once it has been given its region
  *     receiver: CANCEL                     optional; it posts nothing more
  *     sender:   END(count, note)           exactly once: sealed, refused or cancelled
  *
  * After END the receiver lets `count` messages land and withdraws its other receives, which nothing can match.
  * EVENT_FINISHED then says that the stream's memory will never be touched again. Notes are opaque here.
  *
- * A staged receiver has few buffers, so it opens with no credit and posts only what the sender has said is READY.
+ * A staged receiver has few buffers, so it opens with no credit and posts only once the sender is READY.
  *
  * A receiver that has the sender's pool mapped takes no messages. It copies for itself, so it can stop at any moment:
  *
  *     receiver: PULL(note)
- *     sender:   READY(bytes, region), READY(bytes)   meanwhile it sums its own pool
+ *     sender:   READY(region)                        meanwhile it sums its own pool
  *     receiver: COPIED                               only now has the pool been read, so only now may it be sealed
  *     sender:   END(0, note)
  *
@@ -139,12 +140,12 @@ static void send_frame(channel_t *channel, kind_t kind, uint64_t id, uint64_t va
     send_parcel(channel, parcel_new(kind, id, value, source ? source->note : NULL, source ? source->note_length : 0));
 }
 
-static void send_ready(channel_t *channel, const stream_t *stream, bool with_region) {
+static void send_ready(channel_t *channel, const stream_t *stream) {
     if (!stream->announced || stream->ended) return;
-    size_t size = with_region ? region_packed_size(&stream->region) : 0;
+    size_t size = stream->pulled ? region_packed_size(&stream->region) : 0;
     if (size > MAX_NOTE) return fail(channel, "the handoff has too many pieces to be copied from a mapped pool");
-    parcel_t *frame = parcel_new(FRAME_READY, stream->id, stream->ready, NULL, size);
-    if (frame && with_region) region_pack(&stream->region, frame->note);
+    parcel_t *frame = parcel_new(FRAME_READY, stream->id, 0, NULL, size);
+    if (frame && stream->pulled) region_pack(&stream->region, frame->note);
     send_parcel(channel, frame);
 }
 
@@ -213,7 +214,7 @@ static void accept_stream(channel_t *channel, const parcel_t *open) {
 /* Consumes the frame. */
 static void handle_frame(channel_t *channel, parcel_t *frame) {
     uint64_t kind = frame->header.link == channel->link ? frame->header.kind : UINT64_MAX;
-    stream_t *stream = find(channel, frame->header.id, kind == FRAME_END || kind == FRAME_READY);
+    stream_t *stream = find(channel, frame->header.id, kind == FRAME_END || kind == FRAME_READY || kind == FRAME_TELL);
     if (kind <= FRAME_BYE) {
         channel->heard_at = channel->now;
         if (!channel->connected) announce_connection(channel);
@@ -229,7 +230,9 @@ static void handle_frame(channel_t *channel, parcel_t *frame) {
         if (stream->pulled && !stream->started)
             stream->failed = region_unpack(&stream->pull.source, frame->note, frame->note_length);
         stream->started = true;
-        stream->ready = frame->header.value;
+        stream->ready = stream->region.size; /* not the sender's, or one that is short would be waited for */
+    } else if (kind == FRAME_TELL && stream) {
+        emit(channel, parcel_new(EVENT_TOLD, stream->id, 0, frame->note, frame->note_length));
     } else if (kind == FRAME_COPIED && stream) {
         stream->copied = true;
     } else if (kind == FRAME_CANCEL && stream) {
@@ -265,12 +268,11 @@ static void handle_command(channel_t *channel, parcel_t *command) {
         stream->in_flight = given->in_flight;
         stream->summed = given->summed;
         stream->staging = given->staging;
-        stream->ready = value;
-        send_ready(channel, stream, stream->pulled);
+        stream->ready = stream->region.size;
+        send_ready(channel, stream);
         stream->started = true;
-    } else if (kind == COMMAND_ADVANCE && stream->started) {
-        stream->ready = value;
-        send_ready(channel, stream, false);
+    } else if (kind == COMMAND_TELL && !stream->ended) {
+        send_frame(channel, FRAME_TELL, stream->id, 0, command);
     } else if (kind == COMMAND_POST && stream->staging && !stream->ended && !stream->cancelled) {
         stream_post_staged(stream, channel->worker, channel->endpoint, (void *)value);
         if (stream->receiving) send_frame(channel, FRAME_CREDIT, stream->id, stream->posted, NULL);

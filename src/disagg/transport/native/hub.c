@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 hub_t *hub_create(void) {
     hub_t *hub = calloc(1, sizeof *hub);
@@ -12,11 +13,13 @@ hub_t *hub_create(void) {
     pthread_cond_init(&hub->stirred, &attributes);
     pthread_condattr_destroy(&attributes);
     pthread_mutex_init(&hub->lock, NULL);
+    hub->pid = getpid();
     data_threads_init(&hub->threads);
     return hub;
 }
 
 void hub_destroy(hub_t *hub) {
+    if (hub->pid != getpid()) return; /* a forked child has no threads to join */
     data_threads_destroy(&hub->threads);
     queue_clear(&hub->events);
     pthread_cond_destroy(&hub->stirred);

@@ -8,6 +8,7 @@ typedef struct {
     pthread_cond_t stirred;
     queue_t events;
     bool woken;
+    pid_t pid; /* of the process that has its threads */
     data_threads_t threads;
 } hub_t;
 

@@ -283,10 +283,10 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
 #define EXPORT(constant) PyModule_AddIntMacro(module, constant)
-    if (module && (EXPORT(COMMAND_RECEIVE) || EXPORT(COMMAND_SEND) || EXPORT(COMMAND_ADVANCE) || EXPORT(COMMAND_END) ||
+    if (module && (EXPORT(COMMAND_RECEIVE) || EXPORT(COMMAND_SEND) || EXPORT(COMMAND_TELL) || EXPORT(COMMAND_END) ||
                    EXPORT(COMMAND_CANCEL) || EXPORT(COMMAND_CLOSE) || EXPORT(EVENT_CONNECTED) || EXPORT(EVENT_OPENED) ||
                    EXPORT(EVENT_READ) || EXPORT(EVENT_FINISHED) || EXPORT(EVENT_CLOSED) || EXPORT(COMMAND_POST) ||
-                   EXPORT(EVENT_PROGRESS)))
+                   EXPORT(EVENT_PROGRESS) || EXPORT(EVENT_TOLD)))
         Py_CLEAR(module);
     return module;
 }

@@ -10,15 +10,16 @@ typedef enum {
     FRAME_OPEN,   /* value: the first credit, which is 0 if it waits for READY; note */
     FRAME_CREDIT, /* value: receives posted so far */
     FRAME_PULL,   /* in place of OPEN; note */
-    FRAME_READY,  /* value: bytes ready. To a PULL, the first has the sender's region as its note */
+    FRAME_READY,  /* to a PULL, it has the sender's region as its note */
     FRAME_COPIED,
     FRAME_CANCEL,
-    FRAME_END, /* value: messages sent; note */
+    FRAME_END,  /* value: messages sent; note */
+    FRAME_TELL, /* note */
     FRAME_BYE,
     /* Commands, from Python. */
     COMMAND_RECEIVE, /* stream; note */
-    COMMAND_SEND,    /* stream; value: bytes ready */
-    COMMAND_ADVANCE, /* value: bytes ready */
+    COMMAND_SEND,    /* stream */
+    COMMAND_TELL,    /* note */
     COMMAND_POST,    /* value: the address of a staged stream's next message */
     COMMAND_END,     /* note */
     COMMAND_CANCEL,
@@ -26,6 +27,7 @@ typedef enum {
     /* Events, to Python. */
     EVENT_CONNECTED, /* note: the transports of the endpoint's lanes */
     EVENT_OPENED,    /* value: whether it is pulled; note */
+    EVENT_TOLD,      /* note */
     EVENT_PROGRESS,  /* of a staged stream. value: bytes that may be posted; checksum: bytes moved */
     EVENT_READ,      /* value: bytes; checksum */
     EVENT_FINISHED,  /* value: bytes; checksum; the note of the END received */

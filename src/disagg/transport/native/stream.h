@@ -33,7 +33,7 @@ struct stream {
 
     /* The protocol's state, which channel.c keeps. */
     double stirred_at;      /* when it last moved, or was last free to wait */
-    uint64_t credit, ready; /* messages granted to the sender, and bytes that may be read */
+    uint64_t credit, ready; /* messages granted to the sender, and the region's size once the sender is ready */
     bool started, reported; /* the sender's region is known; EVENT_READ has gone out */
     bool cancelled;         /* CANCEL was sent or received */
     bool ended;             /* END was sent or received */

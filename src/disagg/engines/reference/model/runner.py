@@ -5,13 +5,16 @@ The model is not patched. It is handed a transformers `Cache` made for the step,
 - an attention layer's `update` scatters the new keys and values into the pool and gathers each row's context;
 - a recurrent layer is a stock one, loaded from the rows' slots before the step and stored back after it.
 
+A caller that sends layer by layer is told of each through a forward hook, by when that layer's state has been stored.
+
 Every row of a step has the same number of new tokens, however long its history, so recurrent layers never see padding.
 The exception is a drafted step, whose rows are a sampled token and any number of drafts. There short rows are padded,
 and KDA layers go through their replay caches.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,47 +88,58 @@ class Runner:
         self.storage = storage
         self._layer_count = max(len(model.layer_types), sum(storage.layout.stages))
         self._kda_layers = kda_layers(model)
+        self._decoder_layers = _decoder_layers(model, self._layer_count)
 
     @torch.inference_mode()
-    def step(self, rows: Sequence[Row], drafted: bool = False) -> torch.Tensor:
-        """The logits of each row's last token, [row, 1, vocab], or if `drafted` of all its tokens."""
+    def step(
+        self, rows: Sequence[Row], drafted: bool = False, on_layers: Callable[[int], None] | None = None
+    ) -> torch.Tensor:
+        """The logits of each row's last token, [row, 1, vocab], or if `drafted` of all its tokens.
+
+        `on_layers` hears how many layers have their part of the step in the pool. It is not called for the last.
+        """
         ids = pad_sequence([torch.tensor(row.tokens) for row in rows], batch_first=True)
         width = ids.shape[1]
         positions, is_real = _positions(rows, width)
         layers: list[Any] = [LinearAttentionLayer() for _ in range(self._layer_count)]
         masks = {}
+        unstored: dict[int, Callable[[], None]] = {}  # by layer: what stores its recurrent state
         with contextlib.ExitStack() as states:
             for group in self.storage.layout.groups:
                 if group.is_state and drafted:
                     states.enter_context(self._replayed_state(group, rows))
                 elif group.is_state:
-                    states.enter_context(self._loaded_state(group, rows, layers))
+                    unstored |= self._load_state(group, rows, layers)
                 else:
                     addresses = self._addresses(group, rows, positions, is_real)
                     pools = self.storage.tensors[group.name].values()
                     for index, layer in enumerate(group.layers):
                         layers[layer] = _PagedLayer([pool[index] for pool in pools], addresses)
                         masks[layer] = addresses.mask
+            if on_layers is not None:
+                last_cached = sum(self.storage.layout.stages) - 1
+                for layer, module in enumerate(self._decoder_layers[:last_cached]):
+                    hook = functools.partial(_finish_layer, layer, unstored, on_layers)
+                    states.enter_context(module.register_forward_hook(hook))
             logits, _ = self.model.forward(ids, Cache(layers=layers), positions, masks, keep=width if drafted else 1)
+        for store in unstored.values():
+            store()
         return logits
 
-    @contextlib.contextmanager
-    def _loaded_state(self, group: Group, rows: Sequence[Row], layers: list[Any]) -> Iterator[None]:
-        """Put the rows' state in `layers`, and store it back if the step succeeds."""
+    def _load_state(self, group: Group, rows: Sequence[Row], layers: list[Any]) -> dict[int, Callable[[], None]]:
+        """Put the rows' state in `layers`. Gives, by layer, what stores it back."""
         pools = self.storage.tensors[group.name]
         slot_ids = _slots(group, rows)
         for slot, row in zip(slot_ids, rows, strict=True):
             self.storage.flush_replay(group.name, slot, row.computed)
         slots = torch.tensor(slot_ids)
         is_new = torch.tensor([row.computed == 0 for row in rows], device=self.model.device)
+        stores: dict[int, Callable[[], None]] = {}
         for index, layer in enumerate(group.layers):
             layer_pools = {name: pool[index] for name, pool in pools.items()}
             layers[layer] = _recurrent_layer(layer_pools, slots, is_new)
-        yield
-        for index, layer in enumerate(group.layers):
-            for name, state in layer_tensors(layers[layer]).items():
-                pool = pools[name]
-                pool[index, slots] = state.view(-1, *pool.shape[2:])
+            stores[layer] = functools.partial(_store_state, layers[layer], layer_pools, slots)
+        return stores
 
     def _replayed_state(self, group: Group, rows: Sequence[Row]) -> contextlib.AbstractContextManager[None]:
         """Within it, the KDA layers verify the rows' drafts through their replay caches."""
@@ -167,6 +181,26 @@ class Runner:
             read=locate(context.minimum(last)).to(device),
             mask=mask[:, None].to(device),
         )
+
+
+def _decoder_layers(model: Model, count: int) -> list[torch.nn.Module]:
+    """None if they are not plainly one for each layer of the cache. Such a model sends whole chunks."""
+    lists = [module for module in model.module.get_decoder().children() if isinstance(module, torch.nn.ModuleList)]
+    matching = [modules for modules in lists if len(modules) == count]
+    return list(matching[0]) if len(matching) == 1 else []
+
+
+def _finish_layer(
+    layer: int, unstored: dict[int, Callable[[], None]], on_layers: Callable[[int], None], *_: object
+) -> None:
+    if layer in unstored:
+        unstored.pop(layer)()
+    on_layers(layer + 1)
+
+
+def _store_state(layer: Any, pools: dict[str, torch.Tensor], slots: torch.Tensor) -> None:
+    for name, state in layer_tensors(layer).items():
+        pools[name][slots] = state.view(-1, *pools[name].shape[1:])
 
 
 def _positions(rows: Sequence[Row], width: int) -> tuple[torch.Tensor, torch.Tensor]:

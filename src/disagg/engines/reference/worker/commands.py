@@ -44,13 +44,13 @@ class CopyState(msgspec.Struct, tag=True):
 
 class OfferSlice(msgspec.Struct, tag=True):
     call_number: int  # of the ExpectSend
-    kv_slice: Slice
-    computed: int
+    kv_slice: Slice  # the blocks that are pinned. They are named to the send only with their chunks
 
 
 class AdvanceSend(msgspec.Struct, tag=True):
     call_number: int  # of the ExpectSend
     computed: int
+    blocks: dict[str, list[int]]
 
 
 class CancelHandoff(msgspec.Struct, tag=True):
@@ -63,6 +63,7 @@ class RunStep(msgspec.Struct, tag=True):
 
     rows: list[Row]
     drafted: bool
+    send: int | None = None  # the number of the ExpectSend to which the one row's layers go as they are computed
 
 
 class ExpectSend(msgspec.Struct, tag=True):

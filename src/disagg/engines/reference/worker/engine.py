@@ -51,11 +51,11 @@ class ReferenceEngine:
         return await uninterrupted(asyncio.wrap_future(future))
 
     async def step(
-        self, tables: Sequence[BlockTable], tokens: Sequence[list[int]], drafted: bool = False
+        self, tables: Sequence[BlockTable], tokens: Sequence[list[int]], drafted: bool = False, send: int | None = None
     ) -> torch.Tensor:
         """`Runner.step` on every rank. A cancel takes effect only after it, since it writes blocks."""
         rows = [Row(table.blocks, table.computed, ids) for table, ids in zip(tables, tokens, strict=True)]
-        outcomes = await self._outcomes(commands.RunStep(rows, drafted))
+        outcomes = await self._outcomes(commands.RunStep(rows, drafted, send))
         errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
         if not errors:
             return torch.as_tensor(outcomes[0])

@@ -7,6 +7,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from disagg.contract.slices import Slice
+from disagg.engines.reference.cache.block_table import BlockTable
 from disagg.engines.reference.worker import commands
 from disagg.engines.reference.worker.cancellation import uninterrupted
 from disagg.engines.reference.worker.ranks import Ranks
@@ -22,7 +23,7 @@ class MultiRankHandoff:
     def __init__(self, ranks: Ranks, call: commands.ExpectSend | commands.StartReceive) -> None:
         self.ended_at = 0.0  # the monotonic time at which the last rank was done
         self._ranks = ranks
-        self._call_number, by_rank = ranks.call(call)
+        self.call_number, by_rank = ranks.call(call)
         for future in by_rank:
             future.add_done_callback(self._note_end)
         self._outcome = asyncio.create_task(self._gather([asyncio.wrap_future(future) for future in by_rank]))
@@ -35,20 +36,20 @@ class MultiRankHandoff:
 
         The destination's leader reserves for all of its ranks, so its request to this rank speaks for them all.
         """
-        cached = await asyncio.wrap_future(self._ranks.own.handoffs.requested(self._call_number))
+        cached = await asyncio.wrap_future(self._ranks.own.handoffs.requested(self.call_number))
         if cached is None:
             await self
         return cached or 0
 
-    def offer(self, kv_slice: Slice, computed: int, pin: Pin) -> None:
-        self._ranks.broadcast(commands.OfferSlice(self._call_number, kv_slice, computed), pin)
+    def offer(self, kv_slice: Slice, pin: Pin) -> None:
+        self._ranks.broadcast(commands.OfferSlice(self.call_number, kv_slice), pin)
 
-    def advance(self, computed: int) -> None:
-        self._ranks.broadcast(commands.AdvanceSend(self._call_number, computed))
+    def advance(self, computed: int, table: BlockTable) -> None:
+        self._ranks.broadcast(commands.AdvanceSend(self.call_number, computed, table.blocks))
 
     def cancel(self, reason: str = "") -> None:
         if not self.done():
-            self._ranks.broadcast(commands.CancelHandoff(self._call_number, reason))
+            self._ranks.broadcast(commands.CancelHandoff(self.call_number, reason))
 
     async def fence(self) -> None:
         """Cancel it if it is still going, and return only when its blocks may be freed."""

@@ -1,4 +1,4 @@
-"""A prefill worker: computes one prompt at a time, in chunks, and sends each chunk while it computes the next."""
+"""A prefill worker: computes one prompt at a time, in chunks, and sends each layer while it computes the next."""
 
 import asyncio
 import functools
@@ -199,7 +199,9 @@ class PrefillService:
                 await send
             await self._admit(job)
             kv_slice = Slice.of(self._engine.layout, job.tokens, table.blocks, cut=job.ticket.cut, salt=table.salt)
-            send.offer(kv_slice, table.computed, BlockPin(self._cache, kv_slice, table.root, job.tokens))
+            send.offer(kv_slice, BlockPin(self._cache, kv_slice, table.root, job.tokens))
+            if table.computed:
+                send.advance(table.computed, table)
             await self._compute(job, send)
 
     async def _admit(self, job: _PrefillJob) -> None:
@@ -224,11 +226,12 @@ class PrefillService:
             start = table.computed
             stop = self._chunk_end(table, cut)
             await self._wait_for_blocks(functools.partial(self._cache.claim, table, start, stop))
-            await self._engine.step([table], [job.tokens[start:stop]])
+            layers_to = send.call_number if self._engine.config.debug.layer_wise else None
+            await self._engine.step([table], [job.tokens[start:stop]], send=layers_to)
             if self._store:
                 await self._store.save(table, job.store, stop, cut)
             self._cache.advance(table, job.tokens, stop)
-            send.advance(stop)
+            send.advance(stop, table)  # the last layer waits until here, since the pin must find the chunk recorded
 
     def _chunk_end(self, table: BlockTable, cut: int) -> int:
         stop = self._cache.chunk_end(table, cut, self._config.chunk_tokens, stored=self._store is not None)

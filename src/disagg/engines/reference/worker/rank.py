@@ -44,15 +44,16 @@ class Rank:
                 self.storage.copy_state(group, source, target, position)
             case commands.OfferSlice():
                 self.handoffs.offer(command, pin)
-            case commands.AdvanceSend(number, computed):
-                self.handoffs.advance(number, computed)
+            case commands.AdvanceSend(number, computed, tables):
+                self.handoffs.advance(number, computed, tables)
             case commands.CancelHandoff(number, reason):
                 self.handoffs.cancel(number, reason)
 
     def call(self, number: int, call: commands.Call) -> Future[Any]:
         match call:
-            case commands.RunStep(rows, drafted):
-                return self.model_thread.submit(self.runner.step, rows, drafted)
+            case commands.RunStep(rows, drafted, send):
+                on_layers = None if send is None else self.handoffs.layer_sender(send, rows[0])
+                return self.model_thread.submit(self.runner.step, rows, drafted, on_layers)
             case commands.ExpectSend(ticket):
                 return self.handoffs.expect(number, ticket)
             case commands.StartReceive():

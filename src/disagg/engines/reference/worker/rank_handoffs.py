@@ -1,10 +1,13 @@
 """One rank's sends and receives, which the leader names by the numbers of the calls that started them."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import numpy as np
 
+from disagg.contract.late_blocks import LateSlice, Tables
 from disagg.contract.slices import Slice, Ticket
+from disagg.engines.reference.model.runner import Row
 from disagg.engines.reference.worker import commands
 from disagg.errors import ContractError, HandoffError, Violation
 from disagg.transfer.agent import Agent
@@ -61,7 +64,8 @@ class RankHandoffs:
         if expected is None:
             return
         pin = _RecycleCheckingPin(command.kv_slice, content_pin)
-        send = self._agent.send(expected.ticket, command.kv_slice, computed=command.computed, pin=pin)
+        late = LateSlice(command.kv_slice.cut, command.kv_slice.skip, command.kv_slice.content)
+        send = self._agent.send(expected.ticket, late, pin=pin)
         self._pins[number] = pin
         send.add_done_callback(lambda _: self._pins.pop(number))
 
@@ -69,10 +73,18 @@ class RankHandoffs:
         receive = self._agent.receive(call.ticket, call.kv_slice, call.sources)
         return self._track(number, receive)
 
-    def advance(self, number: int, computed: int) -> None:
+    def advance(self, number: int, computed: int, tables: Tables) -> None:
         send = self._handoffs.get(number)
         if isinstance(send, Send):
-            send.advance(computed, last=computed == send.ticket.cut)
+            send.advance(computed, tables=tables, last=computed == send.ticket.cut)
+
+    def layer_sender(self, number: int, row: Row) -> Callable[[int], None] | None:
+        """What the model's thread is to call as it finishes each layer of `row`."""
+        send = self._handoffs.get(number)
+        if not isinstance(send, Send):
+            return None
+        computed = row.computed + len(row.tokens)
+        return lambda layers: send.advance(computed, layers=layers, tables=row.blocks if layers == 1 else None)
 
     def cancel(self, number: int, reason: str) -> None:
         handoff = self._handoffs.get(number)
