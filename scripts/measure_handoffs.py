@@ -1,4 +1,4 @@
-"""Runs `disagg bench --peers` on every shape and path, and draws docs/handoffs.png."""
+"""Runs `disagg bench --peers` on every shape and path, and draws docs/handoffs.png. Arguments go to it."""
 
 import itertools
 import json
@@ -9,28 +9,18 @@ from pathlib import Path
 from disagg.bench.plot import plot
 from disagg.bench.workload import SHAPES
 
-COLUMNS = ("disagg", "disagg, checksum on", "NIXL", "NIXL + staging", "ucxx", "raw socket", "memcpy")
+COLUMNS = ("disagg", "disagg, checksum off", "NIXL", "NIXL + staging", "ucxx", "raw socket", "memcpy")
+PATHS = {"shm": ["--path", "shm"], "tcp": ["--path", "tcp"], "shm, `allocate`": ["--path", "shm", "--map"]}
 
-reports = []
-print("| path | shape |", " | ".join(COLUMNS), "| speed over NIXL | with checksum | NIXL's best |")
-for path, shape in itertools.product(("shm", "tcp"), SHAPES):
-    command = [
-        sys.executable,
-        "-m",
-        "disagg",
-        "bench",
-        "--shape",
-        shape,
-        "--path",
-        path,
-        "--no-checksum",
-        "--peers",
-        "--json",
-    ]
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    reports.append(report)
-    times = [report["contenders"][name]["median_ms"] for name in COLUMNS]
+plain = []
+print("| path | shape |", " | ".join(COLUMNS), "| speed over NIXL | NIXL's best |")
+for path, shape in itertools.product(PATHS, SHAPES):
+    command = [sys.executable, "-m", "disagg", "bench", "--shape", shape, *PATHS[path], "--peers", "--json"]
+    report = json.loads(subprocess.run([*command, *sys.argv[1:]], stdout=subprocess.PIPE, check=True).stdout)
+    if not report["mapped"]:
+        plain.append(report)
+    times = [f"{report['contenders'][name]['median_ms']:.3g}" for name in COLUMNS]
     nixl = report["contenders"]["NIXL"]
-    cells = [path, shape, *(f"{ms:.3g}" for ms in times), *(f"{nixl['median_ms'] / ms:.2f}" for ms in times[:2])]
-    print("|", " | ".join(cells), f"| {nixl['mode']} {nixl['ucx']} |", flush=True)
-plot(reports, Path(__file__).parents[1] / "docs" / "handoffs.png")
+    cells = [path, shape, *times, f"{report['speed_over_nixl']:.2f}", f"{nixl['mode']} {nixl['ucx']}"]
+    print("|", " | ".join(cells), "|", flush=True)
+plot(plain, Path(__file__).parents[1] / "docs" / "handoffs.png")

@@ -19,7 +19,7 @@ def test_every_contender_moves_every_piece_exactly(tmp_path):
         64,
         2**21,
         "shm",
-        True,
+        False,
         True,
     ]
     assert {"disagg", "memcpy", "raw socket", "ucxx", "NIXL", "NIXL + staging"} < set(report["contenders"])
@@ -27,6 +27,16 @@ def test_every_contender_moves_every_piece_exactly(tmp_path):
         report["contenders"]["NIXL"]["median_ms"] / report["median_ms"], abs=1e-3
     )
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_what_is_left_after_a_prefill_is_timed_with_every_byte_checked():
+    result = run("bench", "--shape", "tiny", "--path", "shm", "--map", "--prefill", 20, "--repeats", 1, "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    left = report["prefill"]["left"]
+    assert report["prefill"]["ms"] == pytest.approx(20 * report["median_ms"])
+    assert [(each["exact"], each["mapped"]) for each in left.values()] == [(True, True)] * 2
+    assert left["all at the end"]["messages"] == 1
 
 
 def test_the_check_notices_one_wrong_bit_a_missing_piece_and_a_stray_write():

@@ -38,7 +38,7 @@ class TimedPair:
         self._links.pop(name, None)
         return True
 
-    def move(self, name, mode):
+    def move(self, name, mode, prefill):
         link = self._links[name]
         self._moves += 1
         transport = "shm" if link["path"] == "auto" else link["path"]

@@ -6,18 +6,20 @@ as turning block ids into descriptors, is inside.
 
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
-from disagg.bench.messages import AgentOptions, Json
+from disagg.bench.messages import AgentOptions, Json, SimulatedPrefill
 from disagg.bench.workload import BenchPool
 from disagg.config.schema import SecurityConfig, TransferConfig
 from disagg.contract.slices import Slice, Ticket
 from disagg.transfer.agent import Agent
 from disagg.transfer.handoff import Handoff
 from disagg.transfer.pool import Pool
+from disagg.transfer.send import Send
 from disagg.transport import library
 
 ExchangeValue = Callable[[Any], Any]  # gives the other process a value, and returns that one's
@@ -37,6 +39,7 @@ class Disagg:
     def __init__(self, pool: BenchPool, exchange: ExchangeValue, config: TransferConfig, options: AgentOptions) -> None:
         self._pool = pool
         self._moves = 0
+        self.prefill: SimulatedPrefill | None = None
         self._agent = Agent(
             Pool(pool.workload.layout, pool.tensors()),
             config,
@@ -53,7 +56,10 @@ class Disagg:
         ticket = Ticket(f"bench-{self._moves}", pool.workload.cut)
         kv_slice = Slice.of(pool.workload.layout, pool.tokens, pool.tables, cut=ticket.cut)
         handoff: Handoff
-        if pool.is_source:
+        if pool.is_source and self.prefill:
+            handoff = self._agent.send(ticket, kv_slice, computed=0)
+            _simulate(self.prefill, handoff, layers=sum(pool.workload.layout.stages))
+        elif pool.is_source:
             handoff = self._agent.send(ticket, kv_slice)
         else:
             handoff = self._agent.receive(ticket, kv_slice, self._peer)
@@ -62,6 +68,15 @@ class Disagg:
 
     def close(self) -> None:
         self._agent.close()
+
+
+def _simulate(prefill: SimulatedPrefill, send: Send, layers: int) -> None:
+    """It sleeps, as a CPU does while its GPU computes."""
+    began = time.monotonic()
+    for done in range(1, layers + 1):
+        time.sleep(max(0.0, began + prefill.seconds * done / layers - time.monotonic()))
+        if prefill.sends_layers or done == layers:
+            send.advance(send.ticket.cut, layers=done)
 
 
 class Memcpy:

@@ -41,10 +41,18 @@ class CloseContender(msgspec.Struct, tag=True):
     name: str
 
 
+class SimulatedPrefill(msgspec.Struct):
+    """The source takes this long to declare its one chunk, with each layer taking as long as the next."""
+
+    seconds: float
+    sends_layers: bool  # as each ends, or else all at the end
+
+
 class Move(msgspec.Struct, tag=True):
     name: str
     start: float  # on this machine's monotonic clock, or 0 for at once
     mode: str | None
+    prefill: SimulatedPrefill | None = None
 
 
 class Spin(msgspec.Struct, tag=True):

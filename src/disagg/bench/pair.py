@@ -75,10 +75,10 @@ class ProcessPair:
         _, destination = self._ask(command, command)
         return bool(destination["exact"])
 
-    def move(self, name: str, mode: str | None = None) -> Json:
+    def move(self, name: str, mode: str | None = None, prefill: messages.SimulatedPrefill | None = None) -> Json:
         """With a core each, the two start at one instant and the later one's time counts. Else the destination's."""
         start = time.monotonic() + _LEAD_SECONDS if self._starts_together else 0
-        command = messages.Move(name, start, mode)
+        command = messages.Move(name, start, mode, prefill)
         source, destination = self._ask(command, command)
         if self._starts_together:
             destination["ms"] = max(source["ms"], destination["ms"])

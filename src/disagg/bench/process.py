@@ -99,6 +99,8 @@ class BenchProcess:
         contender = self._contenders[command.name]
         if isinstance(contender, Nixl):
             contender.mode = str(command.mode)
+        if isinstance(contender, Disagg):
+            contender.prefill = command.prefill
         while time.monotonic() < command.start:
             os.sched_yield()
         start = command.start or time.monotonic()

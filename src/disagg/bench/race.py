@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 
 from disagg.bench import nixl
-from disagg.bench.messages import Json
+from disagg.bench.messages import Json, SimulatedPrefill
 from disagg.bench.pair import ProcessPair
 from disagg.bench.timings import Timings, turn_length
 from disagg.bench.workload import Workload
@@ -18,8 +18,20 @@ from disagg.transport.fabric import UCX_SETTINGS, Fabric
 Say = Callable[[str], None]  # reports progress
 
 
-def race(workload: Workload, transfer: TransferConfig, repeats: int, *, peers: bool, busy: bool, say: Say) -> Json:
-    """The report: the workload's size, disagg's figures, and each contender's under `contenders`."""
+def race(
+    workload: Workload,
+    transfer: TransferConfig,
+    repeats: int,
+    *,
+    peers: bool,
+    busy: bool,
+    say: Say,
+    prefill: float | None = None,
+) -> Json:
+    """The report: the workload's size, disagg's figures, and each contender's under `contenders`.
+
+    `prefill` is the length of a simulated one, as a multiple of the transfer's. What is left after it is timed too.
+    """
     if peers and (busy or transfer.path == "rdma"):
         raise ConfigError("--peers cannot go with --busy or with RDMA, where the others would not run on equal terms.")
     if busy and len(os.sched_getaffinity(0)) < 2:
@@ -43,7 +55,20 @@ def race(workload: Workload, transfer: TransferConfig, repeats: int, *, peers: b
 
         say(f"timing {', '.join(contenders)}")
         results = _run_in_turns(contenders, repeats)
-    return _report(workload, transfer, repeats, pair.size, results)
+        report = _report(workload, transfer, repeats, pair.size, results)
+        if prefill is not None:
+            say("timing what is left after prefill")
+            report["prefill"] = _time_after_prefill(pair, prefill * report["median_ms"], repeats)
+            report["exact"] &= all(result["exact"] for result in report["prefill"]["left"].values())
+    return report
+
+
+def _time_after_prefill(pair: ProcessPair, milliseconds: float, repeats: int) -> Json:
+    contenders = {}
+    for name, sends_layers in (("layer by layer", True), ("all at the end", False)):
+        contenders[name] = _open(pair, name, "disagg")
+        contenders[name].prefill = SimulatedPrefill(milliseconds / 1e3, sends_layers)
+    return {"ms": round(milliseconds, 3), "left": _run_in_turns(contenders, repeats)}
 
 
 def _open(pair: ProcessPair, name: str, kind: str, **options: object) -> Timings:

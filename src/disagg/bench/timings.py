@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass, field
 
-from disagg.bench.messages import Json
+from disagg.bench.messages import Json, SimulatedPrefill
 from disagg.bench.pair import ProcessPair
 
 _SMALL_BYTES = 16 * 2**20  # so little moves that a turn has several repeats
@@ -19,13 +19,17 @@ class Timings:
     mode: str | None = None
     notes: Json = field(default_factory=dict)
     busy: bool = False  # beside a busy Python thread
+    prefill: SimulatedPrefill | None = None  # then a move's time is what is left after it
     moves: list[Json] = field(default_factory=list)
 
     def run(self, count: int) -> None:
         if self.busy:
             self.pair.spin(busy=True)
         for _ in range(count):
-            self.moves.append(self.pair.move(self.name, self.mode))
+            move = self.pair.move(self.name, self.mode, self.prefill)
+            if self.prefill:
+                move["ms"] -= self.prefill.seconds * 1e3
+            self.moves.append(move)
         if self.busy:
             self.pair.spin(busy=False)
 

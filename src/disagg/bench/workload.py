@@ -35,6 +35,7 @@ class Workload:
     placement: Placement = "random"  # or by the workers' own allocator: on a new pool, or after 10,000 requests
     device: str = "cpu"
     block_major: bool = False
+    mappable: bool = False  # on the host, whether its pools are from `allocate` rather than plain tensors
 
     @classmethod
     def of_shape(cls, name: str) -> "Workload":
@@ -54,7 +55,9 @@ class Workload:
         return cls(Layout("bench", groups), math.ceil(tokens / block_size) * block_size, block_major=True)
 
 
-def choose_workload(config: Config, shape: str, tokens: int, placement: Placement) -> Workload:
+def choose_workload(
+    config: Config, shape: str, tokens: int, placement: Placement, *, mappable: bool = False
+) -> Workload:
     """`shape` is one of SHAPES, or `model` for that many tokens of the config's model. It is on decode's device."""
     device = config.decode.devices[0]
     if device != "cpu":
@@ -62,7 +65,9 @@ def choose_workload(config: Config, shape: str, tokens: int, placement: Placemen
 
         check_devices(config.decode.model_copy(update={"devices": (device,), "tensor_parallel": 1}), "decode")
     workload = _model_workload(config, tokens) if shape == "model" else Workload.of_shape(shape)
-    return dataclasses.replace(workload, device=device, placement=placement)
+    if shape == "model" and config.prefill.engine == "reference":  # which takes its pools from `allocate`
+        mappable = True
+    return dataclasses.replace(workload, device=device, placement=placement, mappable=mappable)
 
 
 def _model_workload(config: Config, tokens: int) -> Workload:
@@ -170,7 +175,7 @@ def _make_memory(workload: Workload, *, filled: bool) -> torch.Tensor:
     """If it is `filled`, no two of its 8-byte words are alike, and none is zero."""
     layout = workload.layout
     words = math.ceil(sum(layout.block_bytes(group) * group.blocks for group in layout.groups) / 8)
-    if workload.device == "cpu":
+    if workload.device == "cpu" and workload.mappable:
         memory = allocate([8 * words], torch.uint8)
     else:
         memory = torch.zeros(8 * words, dtype=torch.uint8, device=workload.device)

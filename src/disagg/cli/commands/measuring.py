@@ -43,7 +43,10 @@ def bench(
     checksum: Annotated[
         bool | None, typer.Option("--checksum/--no-checksum", help="Overrides transfer.checksum.")
     ] = None,
-    map_pools: Annotated[bool | None, typer.Option("--map/--no-map", help="Overrides transfer.map_pools.")] = None,
+    map_pools: Annotated[
+        bool | None,
+        typer.Option("--map/--no-map", help="Map pools from disagg.allocate. A shape's are otherwise plain tensors."),
+    ] = None,
     blocks: Annotated[
         Placement, typer.Option(help="Or from the workers' allocator, on a new or a long-used pool.")
     ] = Placement.random,
@@ -53,6 +56,12 @@ def bench(
     busy: Annotated[
         bool, typer.Option("--busy", help="Put both ends on one core, and also time them beside a busy Python thread.")
     ] = False,
+    prefill: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=100, metavar="TIMES", help="Also time what is left after a prefill that many times as long."
+        ),
+    ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the comparison, as PNG, SVG or PDF.")] = None,
     repeats: Annotated[
         int, typer.Option(min=1, max=10_000, help="Turns for each contender, after one to warm up.")
@@ -71,10 +80,10 @@ def bench(
         check_plot(plot)
         if shape is None:
             shape = Shape.model if config else Shape.scattered
-        workload = choose_workload(loaded.config, shape.value, tokens, blocks.value)
+        workload = choose_workload(loaded.config, shape.value, tokens, blocks.value, mappable=bool(map_pools))
         report = {"shape": loaded.config.model.name if shape is Shape.model else shape.value}
         say = console(progress=True).print
-        report |= race(workload, loaded.config.transfer, repeats, peers=peers, busy=busy, say=say)
+        report |= race(workload, loaded.config.transfer, repeats, peers=peers, busy=busy, say=say, prefill=prefill)
         if as_json:
             print_json(report)
         else:
