@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from support.isolated import in_a_process
 from support.pools import Worker, attention, layout
@@ -61,6 +62,12 @@ def begin(agent, worker, number, source):
     return agent.receive(ticket, kv_slice, source) if source else agent.send(ticket, kv_slice, computed=1)
 
 
+def has_stopped(pid):
+    """Each thread stops in its own time."""
+    threads = psutil.Process(pid).threads()
+    return all(psutil.Process(thread.id).status() == psutil.STATUS_STOPPED for thread in threads)
+
+
 def be_peers(pipe, path, source):
     worker = Worker(LARGE)
     agents = [Agent(worker.pools[0], TransferConfig(path=path, stall_timeout="10m")) for _ in range(PEERS)]
@@ -91,8 +98,10 @@ def test_frozen_peers_delay_no_other(agent, path, frozen):
             assert all(send.requested.result(60) == 0 for send in stuck)
         else:
             stuck = [begin(receiver, ours, number, address) for number, address in enumerate(addresses)]
-            eventually(lambda: sum(bool(link.path) for link in receiver._peers.links) == PEERS)
+            # A receive that has yet to post has nothing to wait for, and a cancel ends it at once.
+            eventually(lambda: sum(bool(link._owners) for link in receiver._peers.links) == PEERS)
         os.kill(process.pid, signal.SIGSTOP)
+        eventually(lambda: has_stopped(process.pid))
         for handoff in stuck:
             handoff.advance(CUT) if we_send else handoff.cancel()
 
