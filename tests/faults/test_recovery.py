@@ -39,9 +39,7 @@ def two_by_two(kimi):
 def cluster(two_by_two):
     yield two_by_two
     eventually(two_by_two.is_idle)
-    for name in two_by_two.engines.keys() - two_by_two.pool("").keys():
-        two_by_two.add_worker(name.partition("-")[0], name)
-        two_by_two.await_state(name, "ready")
+    two_by_two.restart_stopped_workers()
 
 
 def kill(cluster, held):

@@ -27,9 +27,7 @@ def running(llama):
 def cluster(running):
     yield running
     eventually(running.is_idle)
-    for name in running.engines.keys() - running.pool("").keys():
-        running.add_worker("decode", name)
-        running.await_state(name, "ready")
+    running.restart_stopped_workers()
 
 
 def stream_of(cluster, path, body, on_chunk=lambda count: None):

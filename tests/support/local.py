@@ -111,6 +111,11 @@ class LocalCluster:
         self.engines[name], self._leaving[name] = ReferenceEngine(config, role), asyncio.Event()
         self.start(name, serve_worker(self.engines[name], role, name, self._leaving[name]))
 
+    def restart_stopped_workers(self):
+        for name in self.engines.keys() - self.pool("").keys():
+            self.add_worker(name.partition("-")[0], name)
+            self.await_state(name, "ready")
+
     def restart_gateway(self, **sections):
         """Each of `sections` replaces that section of the new gateway's config."""
         self.stop("gateway")

@@ -19,6 +19,7 @@ from disagg.gateway.failures import Json
 from disagg.gateway.metrics import Timer
 from disagg.gateway.reports import correct_usage, describe_choice, saved_tokens
 from disagg.gateway.request import Api, ClientRequest
+from disagg.gateway.workers import gave_up
 
 _BOUNDARIES = 16
 _HEAD_KEYS = ("id", "object", "created", "model")
@@ -77,7 +78,7 @@ async def check_chunk(chunk: Json, exchange: Exchange) -> None:
         await exchange.raise_cause()
     for choice in chunk.get("choices") or ():
         if choice.get("finish_reason") == "abort":
-            raise PeerLostError(f"{exchange.pairing.decode.id} gave up the request, as it does when it is stopped")
+            raise gave_up(exchange.pairing.decode)
 
 
 class ChunkStream:

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from disagg.errors import DisaggError, PeerLostError
+from disagg.errors import DisaggError
 from disagg.gateway.attempts import Attempts
 from disagg.gateway.body import Fields
 from disagg.gateway.exchange import Exchange
 from disagg.gateway.failures import HttpReply
 from disagg.gateway.reports import correct_usage, describe_choice
 from disagg.gateway.request import Api, ClientRequest
-from disagg.gateway.workers import Workers
+from disagg.gateway.workers import Workers, gave_up
 from disagg.v1.coordinator_pb2 import Pairing, Peer
 
 _ABORTED = b'"finish_reason":"abort"'  # a completion or a chat has a client's words only in strings, escaped
@@ -32,7 +32,7 @@ async def read_reply(exchange: Exchange, attempts: Attempts) -> HttpReply:
     if exchange.request.api is None:
         return reply
     if exchange.request.api in (Api.COMPLETIONS, Api.CHAT) and _ABORTED in reply.body:
-        raise PeerLostError(f"{exchange.pairing.decode.id} gave up the request, as it does when it is stopped")
+        raise gave_up(exchange.pairing.decode)
     await exchange.until_reported(range(exchange.request.choice_count))
     try:
         fields: dict[str, Any] = msgspec.json.decode(reply.body, type=Fields)

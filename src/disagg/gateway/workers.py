@@ -123,3 +123,8 @@ class Workers:
 
 def lost(peer: Peer, error: Exception) -> PeerLostError:
     return PeerLostError(f"{peer.id} was lost: {type(error).__name__}: {error}")
+
+
+def gave_up(peer: Peer) -> PeerLostError:
+    """For an answer whose `finish_reason` is "abort"."""
+    return PeerLostError(f"{peer.id} gave up the request, as it does when it is stopped")

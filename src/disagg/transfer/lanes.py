@@ -90,13 +90,12 @@ class OutgoingLane:
         while self._taken < len(declarations) and len(self._unopened) + len(self._reading) < _UNREAD_ANNOUNCEMENTS:
             frontier, cuda_event = self._take_next(declarations)
             segments = frontier.segments_since(self._sent or Frontier(frontier.layers, frontier.cut))
-            if self._sent is None and frontier.is_complete:
-                whole = [Segment(frontier.layers, range(frontier.cut))]
-                self._start(self._main, _MAIN, self.link.region(self.manifest, kv_slice, whole), cuda_event)
+            region = self.link.region(self.manifest, kv_slice, segments)
+            if not len(region.units) and not frontier.is_complete:
+                continue
+            if self._sent is None and frontier.is_complete:  # then its one segment is the whole manifest
+                self._start(self._main, _MAIN, region, cuda_event)
             else:
-                region = self.link.region(self.manifest, kv_slice, segments)
-                if not len(region.units) and not frontier.is_complete:
-                    continue
                 self._announcements += 1
                 self._unopened[self._announcements] = region, cuda_event
                 self.link.announce(self._main, segments)
